@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import layerscope
-from layerscope._api.demo_network import demo_network
+from layerscope._onnx.demo_network import demo_network
 
 PAIRS = 7
 TOLERANCE = 0.05

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 import layerscope
-from layerscope._api.demo_network import demo_network
+from layerscope._onnx.demo_network import demo_network
 
 SESSIONS, SECONDS = 3, 0.5
 IMAGE = (1, 3, 224, 224)

@@ -64,3 +64,10 @@ def cli():
         )
 
     return run
+
+
+@pytest.fixture
+def onnx_file(tmp_path):
+    from tests.runtimes.models import conv_then
+
+    return conv_then(tmp_path / "net.onnx")

@@ -7,8 +7,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from layerscope._collector import collector_paused
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.gc import collector_paused
 
 if TYPE_CHECKING:
     from layerscope._analysis.cost import register_cost
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from layerscope._api.profile import profile
     from layerscope._api.report import Report, load
     from layerscope._api.summary import summary
-    from layerscope._sweep.api import sweep
+    from layerscope._api.sweep import sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,7 +45,6 @@ _HOMES = {
     "Report": "_api.report",
     "load": "_api.report",
     "register_cost": "_analysis.cost",
-    "sweep": "_sweep.api",
 }
 
 

@@ -12,9 +12,9 @@ import psutil
 import pytest
 from onnx import numpy_helper
 
+from layerscope._measure.latency import measure
 from layerscope._request import Loaded, Schedule, Source, Target
-from layerscope._runtimes.job import Job
-from layerscope._runtimes.measure import measure
+from layerscope._sessions.job import Job
 
 
 def need(condition, reason):

@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 import layerscope
+from layerscope._base.errors import RunError
 from layerscope._devices import workspace
-from layerscope._errors import RunError
+from layerscope._measure.latency import measure
 from layerscope._request import Schedule
-from layerscope._runtimes.measure import measure
 from tests.devices.parts import (
     eventually,
     is_running,

@@ -13,8 +13,8 @@ import pytest
 import layerscope
 from layerscope import _readers, _runtimes
 from layerscope._api.build_runner import build_runner
+from layerscope._measure.latency import opened
 from layerscope._request import Source, Target, parse_inputs
-from layerscope._runtimes.measure import opened
 from tests.devices.parts import need, parsed, run_folders, script
 
 pytestmark = pytest.mark.usefixtures("home")

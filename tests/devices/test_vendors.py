@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import layerscope
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
+from layerscope._measure.latency import measure, opened
+from layerscope._measure.output_checks import checked_run
 from layerscope._records import Latency
 from layerscope._request import Schedule, Target
-from layerscope._runtimes.checks import checked_run
-from layerscope._runtimes.measure import measure, opened
-from layerscope._runtimes.remote import checked_runner
+from layerscope._sessions.remote import checked_runner
 from tests.devices.parts import calls, job_for, need, parsed, run_folders, run_of, script, stand_in
 from tests.runtimes.models import Deceiving
 

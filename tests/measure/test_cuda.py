@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 from layerscope import _readers
 from layerscope._readers.pytorch.state import preserved_globals
 from layerscope._request import Source
-from layerscope._runtimes.torch_kernels import timed_kernels
+from layerscope._runtimes.torch.kernels import timed_kernels
 from layerscope._worker.adapters.onnxruntime import bound_run
 from layerscope._worker.adapters.torch import placed
 from tests.models import save_model

@@ -4,11 +4,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from layerscope._errors import RunError
+from layerscope._base.errors import RunError
+from layerscope._measure.latency import measure, planned_run
 from layerscope._records import Latency
 from layerscope._request import Loaded, Schedule, Source, Target
-from layerscope._runtimes.job import Job
-from layerscope._runtimes.measure import measure, planned_run
+from layerscope._sessions.job import Job
 from layerscope._worker import timing
 
 

@@ -3,10 +3,10 @@ import pytest
 
 import layerscope
 from layerscope._api import optimize as api
-from layerscope._optimizer import workshop
+from layerscope._measure.latency import Measured
+from layerscope._optimizer import candidates
 from layerscope._optimizer.sandbox import Sandbox
-from layerscope._runtimes.measure import Measured
-from tests.compare.clock import fake_run
+from tests.clock import fake_run
 from tests.optimizer.graphs import op_types, saved
 
 
@@ -43,7 +43,7 @@ def clock(monkeypatch):
 @pytest.fixture
 def optimize(tmp_path, sandbox, clock, monkeypatch):
     """Optimises a ModelProto from in.onnx to out.onnx, on the fake clock."""
-    monkeypatch.setattr(workshop, "Sandbox", lambda *_: sandbox)
+    monkeypatch.setattr(candidates, "Sandbox", lambda *_: sandbox)
 
     def run(proto, input=None, only="layerscope", **flags):
         source = saved(proto, tmp_path / "in.onnx")

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import onnx_ir as ir
 
-from layerscope._optimizer import storage
+from layerscope._onnx import storage
 
 
 def crash(path):

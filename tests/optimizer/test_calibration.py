@@ -3,8 +3,9 @@ import onnx
 import pytest
 
 from layerscope import LayerscopeError
-from layerscope._optimizer.precision import lowered
+from layerscope._onnx.precision import lowered
 from layerscope._request.calibration import calibration_feeds
+from tests.onnx.test_rewrites import program
 from tests.optimizer.graphs import (
     conv_bn_mish,
     inputs_for,
@@ -15,7 +16,6 @@ from tests.optimizer.graphs import (
     saved,
     session,
 )
-from tests.optimizer.test_rewrites import program
 from tests.optimizer.test_traps import RANDOM
 from tests.optimizer.traps import TRAPS
 

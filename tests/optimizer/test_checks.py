@@ -6,8 +6,8 @@ from onnx import TensorProto, helper
 
 from layerscope._optimizer import checks, probes
 from layerscope._request import Source, parse_inputs
+from tests.onnx.test_rewrites import program
 from tests.optimizer.graphs import IMAGE, graph, ints, model, node, normal, saved
-from tests.optimizer.test_rewrites import program
 from tests.optimizer.traps import TRAPS
 
 

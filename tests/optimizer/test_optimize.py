@@ -13,11 +13,13 @@ import pytest
 
 import layerscope
 from layerscope import LayerscopeError
+from layerscope._base.errors import RunError
 from layerscope._cli.output import exit_status
-from layerscope._errors import RunError
-from layerscope._optimizer import engines, storage, workshop
+from layerscope._onnx import storage
+from layerscope._optimizer import candidates, engines
 from layerscope._optimizer.engines import Engine
 from layerscope._optimizer.sandbox import Sandbox
+from tests.onnx.test_rewrites import program
 from tests.optimizer import faults
 from tests.optimizer.graphs import (
     assert_same_outputs,
@@ -30,7 +32,6 @@ from tests.optimizer.graphs import (
     saved,
     session,
 )
-from tests.optimizer.test_rewrites import program
 
 
 def chosen(report):
@@ -255,7 +256,7 @@ class InProcess:
 
 def test_a_model_beyond_one_file_gets_a_data_file(clock, tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "SINGLE_FILE_BYTES", 1000)  # stands for 2 GB
-    monkeypatch.setattr(workshop, "Sandbox", lambda *_: InProcess())
+    monkeypatch.setattr(candidates, "Sandbox", lambda *_: InProcess())
     (out := tmp_path / "out").mkdir()
     report = layerscope.optimize(external(tmp_path), output=out / "m.onnx", only="layerscope")
     assert "weights are in m.onnx.data" in report.notes[0]
@@ -269,7 +270,7 @@ def test_a_full_disk_leaves_the_old_output(optimize, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     (tmp_path / "out.onnx").write_bytes(b"old")
-    monkeypatch.setattr(workshop.shutil, "copyfile", fill)
+    monkeypatch.setattr(candidates.shutil, "copyfile", fill)
     with pytest.raises(LayerscopeError, match="No space left"):
         optimize(conv_bn_mish())
     assert sorted(file.name for file in tmp_path.iterdir()) == ["in.onnx", "out.onnx"]
@@ -401,7 +402,7 @@ def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
         def call(self, function, *arguments):
             raise RunError("OSError: No space left on device")
 
-    monkeypatch.setattr(workshop, "Sandbox", lambda *_: Full())
+    monkeypatch.setattr(candidates, "Sandbox", lambda *_: Full())
     with pytest.raises(LayerscopeError, match=r"working copy.*No space.*TMPDIR"):
         layerscope.optimize(external(tmp_path), output=tmp_path / "out.onnx")
 

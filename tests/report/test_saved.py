@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import layerscope
-from layerscope._api.demo_network import demo_network
+from layerscope._onnx.demo_network import demo_network
 from layerscope._render import render
 from tests.models import products
 

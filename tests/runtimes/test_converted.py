@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import layerscope
-from layerscope._errors import RunError
+from layerscope._base.errors import RunError
 from tests.runtimes import models
 from tests.runtimes.models import MACS, SHAPE, Small
 

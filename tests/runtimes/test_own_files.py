@@ -9,8 +9,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 import layerscope
 from layerscope import _readers, _runtimes
+from layerscope._measure.latency import opened
 from layerscope._request import Source, Target, parse_inputs
-from layerscope._runtimes.measure import opened
 from tests.runtimes import models
 
 QUICK = {"runs": 3, "warmup": 1, "threads": 1}

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import layerscope
-from layerscope._runtimes.rknn_opset import within_limits
+from layerscope._runtimes.rknn.opset import within_limits
 from tests.runtimes import models
 
 RK3566 = {"runtime": "rknn", "chip": "RK3566"}

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
-from layerscope import _units as units
 from layerscope._analysis.memory import estimate
-from layerscope._errors import LayerscopeError
+from layerscope._base import units as units
+from layerscope._base.errors import LayerscopeError
 from layerscope._records import Check, Model, ReportData, Run, run_title
 
 Budget = str | Mapping[str, str | float]

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import NamedTuple
 
-from layerscope import _units as units
 from layerscope._analysis.memory import estimate
-from layerscope._errors import LayerscopeError
+from layerscope._base import units as units
+from layerscope._base.errors import LayerscopeError
 from layerscope._records import Change, Check, Comparison, LayerChange, Model, Ratio, Run
 
 TOTALS = ("params", "buffers", "macs", "flops", "weight_bytes", "peak_activation_bytes")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from layerscope._errors import LayerscopeError, describe
-from layerscope._files import PathLike, existing_file
+from layerscope._base.errors import LayerscopeError, describe
+from layerscope._base.files import PathLike, existing_file
 
 USER_TABLE = "LAYERSCOPE_CHIPS"
 MAX_TABLE_BYTES = 1_000_000

@@ -14,7 +14,7 @@ from math import log2, prod
 from numbers import Integral
 from typing import NamedTuple
 
-from layerscope._errors import LayerscopeError, describe
+from layerscope._base.errors import LayerscopeError, describe
 from layerscope._records import DTYPE_BITS, Kind, Op, Shape, Tensor
 
 CostRule = Callable[[Sequence[Shape], Sequence[Shape]], int | Mapping[str, int]]

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from layerscope._analysis.cost import total_bytes
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 from layerscope._records import Graph, Layer, Module, Operator, Shape, Tensor
 
 MAX_DEPTH = 200

@@ -7,7 +7,7 @@ from math import prod
 from layerscope._analysis.cost import cost, total_bytes, traffic
 from layerscope._analysis.layers import build_layers
 from layerscope._analysis.memory import live_bytes
-from layerscope._collector import collector_paused
+from layerscope._base.gc import collector_paused
 from layerscope._records import (
     Backward,
     DecodeStep,

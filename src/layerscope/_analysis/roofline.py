@@ -5,9 +5,9 @@ from dataclasses import replace
 from math import inf, prod
 from typing import NamedTuple
 
-from layerscope import _units as units
 from layerscope._analysis.chips import Chip
 from layerscope._analysis.cost import cost
+from layerscope._base import units as units
 from layerscope._records import (
     CONTRACTIONS,
     DTYPE_BITS,

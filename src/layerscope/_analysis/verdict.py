@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from math import fsum
 
-from layerscope import _units as units
 from layerscope._analysis.kernels import figure
 from layerscope._analysis.roofline import whole_us
+from layerscope._base import units as units
 from layerscope._records import CONTRACTIONS, Finding, Kind, Roofline, Run
 
 NEAR = 5

@@ -12,15 +12,15 @@ from layerscope._analysis.budget import Budget, parse_budget
 from layerscope._analysis.model import analyse
 from layerscope._api.limits import held_to
 from layerscope._api.report import Report
-from layerscope._errors import LayerscopeError, RunError
-from layerscope._files import PathLike
+from layerscope._base.errors import LayerscopeError, RunError
+from layerscope._base.files import PathLike
+from layerscope._measure.latency import Measured, measure
+from layerscope._measure.output_checks import checked_run
+from layerscope._measure.trial_load import rehearse
 from layerscope._records import NO_RUNTIME, Check, Model, Run
 from layerscope._request import Loaded, ModelOptions, Schedule, Source, Target, TargetOptions
 from layerscope._request.target import DEFAULT_TIMEOUT_S, several, several_counts
-from layerscope._runtimes.checks import checked_run
-from layerscope._runtimes.job import Job
-from layerscope._runtimes.measure import Measured, measure
-from layerscope._runtimes.rehearsal import rehearse
+from layerscope._sessions.job import Job
 
 _OWN = ""  # stands for each model's own runtime
 

@@ -2,9 +2,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from layerscope._base.files import PathLike
 from layerscope._devices.binaries import elf_of, head_of
-from layerscope._files import PathLike
-from layerscope._runtimes.runners.build import LIBRARY, build
+from layerscope._sessions.runner_build import LIBRARY, build
 
 
 class Built(NamedTuple):

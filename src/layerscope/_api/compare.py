@@ -5,20 +5,20 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from layerscope import _readers, _runtimes
-from layerscope._analysis.agreement import TOLERANCES, difference, is_blank
 from layerscope._analysis.changes import Side, compared, parse_regression, regression_checks
 from layerscope._analysis.model import analyse
+from layerscope._analysis.outputs.comparison import TOLERANCES, difference, is_blank
 from layerscope._analysis.ratio import doubts_of, latency_ratio, merged
 from layerscope._api.compare_reports import compare_reports, is_report
-from layerscope._api.pairing import feeds_of, loaded_pair, same_values
 from layerscope._api.report import Report
-from layerscope._api.side_by_side import side_by_side
-from layerscope._errors import LayerscopeError
-from layerscope._files import PathLike
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import PathLike
+from layerscope._measure.model_pair import feeds_of, loaded_pair, same_values
+from layerscope._measure.output_checks import checked_run, judged, source_outputs
+from layerscope._measure.side_by_side import side_by_side
 from layerscope._records import Model
 from layerscope._request import Array, Loaded, ModelOptions, Schedule, Source, Target
-from layerscope._runtimes.checks import checked_run, judged, source_outputs
-from layerscope._runtimes.job import Job
+from layerscope._sessions.job import Job
 
 _SKIPPED = "The outputs were not compared: "
 

@@ -10,7 +10,7 @@ from typing import Any
 from layerscope._analysis.changes import Side, compared, regression_checks
 from layerscope._analysis.ratio import latency_ratio
 from layerscope._api.report import Report, load
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 from layerscope._records import Model, Ratio, ReportData, Run
 
 _REPORT_START = re.compile(rb'\s*\{.*"schema"\s*:', re.DOTALL)

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from layerscope import _readers
-from layerscope._api.demo_network import demo_network
 from layerscope._api.optimize import optimized
 from layerscope._api.profile import profile
 from layerscope._api.report import Report
-from layerscope._errors import LayerscopeError
-from layerscope._files import atomic_file
-from layerscope._optimizer.wishes import Wishes
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import atomic_file
+from layerscope._onnx.demo_network import demo_network
+from layerscope._optimizer.options import Wishes
 from layerscope._request import Schedule, Source, Target
 
 FOLDER = "layerscope-demo"

@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from layerscope import _devices
+from layerscope._base.errors import RunError, install_command
 from layerscope._devices import adb, facts, ssh
 from layerscope._devices.device import CHORE_S, run_client
-from layerscope._errors import RunError, install_command
 from layerscope._request import Target
 from layerscope._runtimes import RUNTIMES
-from layerscope._runtimes.runners import build, python
+from layerscope._sessions import board_python, runner_build
 from layerscope._worker import host
 
 _DISTRIBUTIONS = {
@@ -90,25 +90,25 @@ def _ssh() -> Item:
 def _examined(name: str) -> Item:
     try:
         device = _devices.connect(name)
-        identity, interpreter = facts.identify(device), python.probe(device, None)
-        runner = build.built_for(device, identity.abis)
+        identity, interpreter = facts.identify(device), board_python.probe(device, None)
+        runner = runner_build.built_for(device, identity.abis)
     except RunError as error:
         return Item(name, False, remedy=str(error))
-    in_python = [one for one in RUNTIMES if python.can_run(interpreter, Target(one))]
+    in_python = [one for one in RUNTIMES if board_python.can_run(interpreter, Target(one))]
     ready = dict.fromkeys(in_python * name.startswith("ssh") + ["onnxruntime"] * bool(runner))
     detail = ", ".join(identity.environment().values())
     if ready:
         return Item(device.name, True, f"{detail}; runs {', '.join(ready)}")
     remedy = "Run layerscope build-runner, or give a vendor's program as --runner."
     if name.startswith("ssh"):
-        command = python.install_command(interpreter, ["numpy", "onnxruntime"])
+        command = board_python.install_command(interpreter, ["numpy", "onnxruntime"])
         remedy = interpreter.trouble or f"Run there: {command}"
     return Item(device.name, True, detail, remedy)
 
 
 def _runners() -> Iterator[Item]:
-    runners = build.built()
+    runners = runner_build.built()
     yield from (Item(runner.parent.name, True, str(runner)) for runner in runners)
     if not runners:
         remedy = "For phones, and boards without Python: layerscope build-runner --help"
-        yield Item(build.NAME, False, remedy=remedy)
+        yield Item(runner_build.NAME, False, remedy=remedy)

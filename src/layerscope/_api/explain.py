@@ -6,11 +6,11 @@ from typing import Any, Unpack
 from layerscope._analysis.chips import precision_named
 from layerscope._analysis.kernels import own_macs, with_own_costs
 from layerscope._analysis.roofline import rate_text, whole_us
-from layerscope._api.advice import advised, chip_named
 from layerscope._api.report import Report
-from layerscope._errors import LayerscopeError
-from layerscope._files import PathLike
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import PathLike
 from layerscope._logs import read_log
+from layerscope._measure.advice import advised, chip_named
 from layerscope._records import Graph, Run, View
 from layerscope._render.rows import checked_view
 from layerscope._request import ModelOptions, Source
@@ -82,7 +82,7 @@ def _count(macs: int | float | str | None) -> int | None:
 
 def _with_model(report: Report, graph: Graph, precision: str | None) -> Report:
     """In a log of several models, only a run of the model's own name can be its."""
-    from layerscope._analysis.match import matched
+    from layerscope._analysis.matching.log_rows import matched
 
     several = len({run.model for run in report.runs}) > 1
 

@@ -5,15 +5,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Unpack
 
-from layerscope import _progress, _readers, _runtimes
+from layerscope import _readers, _runtimes
 from layerscope._api.report import Report
 from layerscope._api.sources import files_read
-from layerscope._errors import LayerscopeError, RunError
-from layerscope._files import PathLike, atomic_file, protect_inputs, writable_file
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError, RunError
+from layerscope._base.files import PathLike, atomic_file, protect_inputs, writable_file
+from layerscope._measure.output_checks import judged, source_outputs
+from layerscope._measure.written_files import write
 from layerscope._readers.formats import FORMATS
 from layerscope._request import Loaded, ModelOptions, Source, Target
-from layerscope._runtimes.checks import judged, source_outputs
-from layerscope._runtimes.writing import write
 
 _PAIRED = {"ncnn": ".param", "openvino": ".xml"}
 """Runtimes that keep the weights in a .bin, and the extension of the model beside it."""
@@ -54,7 +55,7 @@ def export(
     with tempfile.TemporaryDirectory(prefix="layerscope-") as name:
         folder = Path(name)
         job = _runtimes.prepare(loaded, target, folder)
-        _progress.step(f"Checking {path.name}")
+        progress.step(f"Checking {path.name}")
         try:
             written = write(job, Path(tempfile.mkdtemp(dir=folder), path.name))
         except RunError as error:

@@ -10,20 +10,20 @@ from layerscope._analysis.changes import Side, compared
 from layerscope._analysis.model import analyse
 from layerscope._analysis.ratio import doubts_of
 from layerscope._api.report import Report
-from layerscope._api.side_by_side import PROCESSES, side_by_side
 from layerscope._api.sources import files_read
-from layerscope._errors import LayerscopeError, RunError
-from layerscope._files import PathLike, protect_inputs, writable_file
-from layerscope._optimizer import account, workshop
+from layerscope._base.errors import LayerscopeError, RunError
+from layerscope._base.files import PathLike, protect_inputs, writable_file
+from layerscope._convert.to_onnx import as_onnx
+from layerscope._measure.latency import Measured
+from layerscope._measure.output_checks import checked_run, judged, source_outputs
+from layerscope._measure.side_by_side import PROCESSES, side_by_side
+from layerscope._optimizer import candidates, reporting
+from layerscope._optimizer.candidates import Entry, Workshop
+from layerscope._optimizer.options import Wishes
 from layerscope._optimizer.search import Heat, search
-from layerscope._optimizer.wishes import Wishes
-from layerscope._optimizer.workshop import Entry, Workshop
 from layerscope._records import Model, Run
 from layerscope._request import Loaded, ModelOptions, Schedule, Source, Target
-from layerscope._runtimes.checks import checked_run, judged, source_outputs
-from layerscope._runtimes.job import Job
-from layerscope._runtimes.measure import Measured
-from layerscope._runtimes.to_onnx import as_onnx
+from layerscope._sessions.job import Job
 
 # Samples may be inputs, --save may write a report, and ONNX Runtime reads .ort as its own format.
 _OTHER_FILES = {".npy", ".npz", ".json", ".csv", ".md", ".html", ".htm", ".ort"}
@@ -90,7 +90,7 @@ def optimized(
     with tempfile.TemporaryDirectory(prefix="layerscope-") as name:
         folder = Path(name)
         model = as_onnx(loaded, folder)
-        with workshop.opened(model, wishes, folder, output.name, schedule.timeout) as shop:
+        with candidates.opened(model, wishes, folder, output.name, schedule.timeout) as shop:
             clock = _Clock(shop, target, schedule, processes, folder)
             winner, heats = search(shop, wishes, clock)
         if run := next((heat.run(winner) for heat in heats if heat.failed(winner)), None):
@@ -101,7 +101,7 @@ def optimized(
             report = _with_export_check(report, loaded, shop, folder)
         warnings = (*model.warnings, *_weight_warnings(loaded), *report.warnings)
         warnings += tuple(clock.warnings(winner))
-        workshop.publish(winner, output)
+        candidates.publish(winner, output)
     return changed(report, output=str(output), warnings=warnings)
 
 
@@ -187,7 +187,7 @@ class _Clock:
 def _report(
     shop: Workshop, winner: Entry, heats: Sequence[Heat], wishes: Wishes, names: Sequence[str]
 ) -> Report:
-    candidates, runs = account.rows(shop.entries, winner, heats, wishes)
+    candidates, runs = reporting.rows(shop.entries, winner, heats, wishes)
     chosen = next(candidate for candidate in candidates if candidate.chosen)
     for candidate, name in ((chosen, names[1]), (candidates[0], names[0])):
         if candidate.run is not None:
@@ -204,11 +204,11 @@ def _report(
         "optimize",
         models=(before.model, after.model),
         runs=tuple(changed(run, warnings=()) for run in runs),  # said once, not for each
-        checks=account.result_checks(shop, winner, names[1]),
+        checks=reporting.result_checks(shop, winner, names[1]),
         candidates=tuple(candidates),
         comparison=compared(before, after, chosen.ratio),
-        notes=tuple(account.notes(shop, winner, wishes)),
-        warnings=(*dict.fromkeys(doubts), *account.warnings(candidates, winner, wishes)),
+        notes=tuple(reporting.notes(shop, winner, wishes)),
+        warnings=(*dict.fromkeys(doubts), *reporting.warnings(candidates, winner, wishes)),
     )
 
 

@@ -3,20 +3,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from layerscope import _progress, _readers, _runtimes
+from layerscope import _readers, _runtimes
 from layerscope._analysis.budget import Budget, parse_budget
 from layerscope._analysis.model import analyse
-from layerscope._api.advice import advised, chip_named
 from layerscope._api.limits import held_to
 from layerscope._api.report import Report
-from layerscope._errors import RunError
-from layerscope._files import PathLike
+from layerscope._base import progress
+from layerscope._base.errors import RunError
+from layerscope._base.files import PathLike
+from layerscope._measure.advice import advised, chip_named
+from layerscope._measure.latency import measure
+from layerscope._measure.output_checks import checked_run
 from layerscope._records import Graph, Run, View
 from layerscope._render.rows import checked_view
 from layerscope._request import ModelOptions, Schedule, Source, Target
-from layerscope._runtimes.checks import checked_run
-from layerscope._runtimes.job import Job
-from layerscope._runtimes.measure import measure
+from layerscope._sessions.job import Job
 
 MAX_PROFILED_RUNS = 30
 
@@ -72,7 +73,7 @@ def profile(
 
 
 def _with_kernels(run: Run, job: Job, graph: Graph | None, timeout: float | None) -> Run:
-    _progress.step(f"Timing the layers of {run.model}")
+    progress.step(f"Timing the layers of {run.model}")
     runs = min(len(run.samples_us) or MAX_PROFILED_RUNS, MAX_PROFILED_RUNS)
     try:
         kernels = _runtimes.kernels(job, graph, runs, timeout)

@@ -5,8 +5,8 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from layerscope import _render
-from layerscope._errors import LayerscopeError, require
-from layerscope._files import PathLike, existing_file, write_text
+from layerscope._base.errors import LayerscopeError, require
+from layerscope._base.files import PathLike, existing_file, write_text
 from layerscope._records import SCHEMA, Layer, Model, ReportData, Totals, Uncounted, codec
 
 if TYPE_CHECKING:

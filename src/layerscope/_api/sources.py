@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from layerscope._files import PathLike
+from layerscope._base.files import PathLike
 from layerscope._request import Loaded
 
 
@@ -14,7 +14,7 @@ def files_read(loaded: Loaded, calibration: PathLike | None, input: Any = None) 
     code = source.model.rpartition(":")[0] if isinstance(source.model, str) else None
     names = [loaded.path, code, source.checkpoint, calibration, *_samples(input)]
     if loaded.format == "onnx" and loaded.path:
-        from layerscope._readers.onnx.file import onnx_files
+        from layerscope._onnx.file import onnx_files
 
         names += onnx_files(loaded.path)
     return [name for name in names if name]

@@ -38,7 +38,7 @@ def summary(
     view = checked_view(View(depth, ops, sort, top, fold), timed=False)
     limits = parse_budget(budget, timed=False)
     if chip or precision:  # the rules are slow to import, and most calls need none
-        from layerscope._api.advice import advised, chip_named
+        from layerscope._measure.advice import advised, chip_named
 
         peaks = chip_named(chip, precision)
     loaded = _readers.load(Source.of(model, input, options), run=weights)

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from layerscope import __version__
-from layerscope._errors import LayerscopeError, describe
+from layerscope._base.errors import LayerscopeError, describe
 
 COMMANDS = (
     "summary",

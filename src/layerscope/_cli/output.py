@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from layerscope import _progress, _render
-from layerscope._errors import LayerscopeError
-from layerscope._files import PathLike, protect_inputs, writable_file
+from layerscope import _render
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import PathLike, protect_inputs, writable_file
 from layerscope._records import ReportData
 from layerscope._render.blocks import Message, printable
 from layerscope._render.sections.messages import messages
@@ -102,7 +103,7 @@ def progress_shown() -> Iterator[None]:
     with (
         open(os.dup(sys.stderr.fileno()), "w", encoding="utf-8") as screen,
         Console(file=screen).status("Starting") as status,
-        _progress.listening(lambda text: status.update(Text(printable(text)))),
+        progress.listening(lambda text: status.update(Text(printable(text)))),
     ):
         yield
 

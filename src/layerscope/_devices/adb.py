@@ -4,8 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
+from layerscope._base.errors import RunError
 from layerscope._devices.device import CHORE_S, Device, quoted, run_client, transfer_seconds
-from layerscope._errors import RunError
 
 NO_ADB = "adb is not on PATH. Install Android's platform-tools (on Debian: apt install adb)."
 NO_PHONE = (

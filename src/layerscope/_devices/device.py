@@ -12,7 +12,7 @@ from pathlib import Path
 from shlex import quote
 from typing import IO, Any, NamedTuple
 
-from layerscope._errors import RunError
+from layerscope._base.errors import RunError
 
 CHORE_S = 60.0  # for a command that has next to nothing to do
 _SLOWEST_BYTES_PER_S = 50_000

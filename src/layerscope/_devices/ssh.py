@@ -2,8 +2,8 @@
 
 import shutil
 
+from layerscope._base.errors import RunError
 from layerscope._devices.device import Device
-from layerscope._errors import RunError
 
 NO_SSH = "ssh is not on PATH. Install OpenSSH's client (on Debian: apt install openssh-client)."
 

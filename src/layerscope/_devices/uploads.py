@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from shlex import join, quote
 
-from layerscope import _progress
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError
 from layerscope._devices.device import Device, Full
-from layerscope._errors import LayerscopeError
 
 KEPT = 8  # uploads that stay on a device, beside those in use
 
@@ -59,7 +59,7 @@ def _push(device: Device, run_folder: str, named: Mapping[str, Path], kept: str,
     prepare = f"rm -rf {join([partial, kept])}; {_evict(kept, keep)}; mkdir -p {join(folders)}"
     device.check(prepare, "make a folder")
     for name, file in named.items():
-        _progress.step(f"Uploading {file.name} to {device.name}")
+        progress.step(f"Uploading {file.name} to {device.name}")
         device.push(file, f"{partial}/{name}")
     finish = f"chmod -R 755 {quote(partial)} && mv {join([partial, kept])}"
     device.check(finish, "keep an upload")

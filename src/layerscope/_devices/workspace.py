@@ -16,11 +16,11 @@ from pathlib import Path
 from shlex import join, quote
 from typing import Any
 
+from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._devices import facts
 from layerscope._devices.binaries import misfit, with_companions
 from layerscope._devices.device import Device, Reply, end, quoted
 from layerscope._devices.uploads import as_named, upload
-from layerscope._errors import LayerscopeError, RunError
 
 SILENCE_S = 30  # the guard acts after one to two such spans with no heartbeat
 _CLEANING_S = 10

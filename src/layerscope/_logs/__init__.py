@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 
-from layerscope._errors import LayerscopeError
-from layerscope._files import PathLike
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import PathLike
 from layerscope._logs import (
     executorch,
     litert,

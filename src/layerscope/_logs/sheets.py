@@ -5,7 +5,7 @@ import io
 import re
 from decimal import Decimal, InvalidOperation
 
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 from layerscope._logs.text import Log
 
 DELIMITER = r'"{0,3} {0,40}([,;\t|]) {0,40}"{0,3} {0,40}'

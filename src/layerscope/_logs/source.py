@@ -5,9 +5,9 @@ import os
 import re
 import sys
 
-from layerscope._errors import LayerscopeError
-from layerscope._files import PathLike, existing_file
-from layerscope._units import size
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import PathLike, existing_file
+from layerscope._base.units import size
 
 MAX_BYTES = 100_000_000
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
+from layerscope._base.units import plural
 from layerscope._logs.kinds import classify, is_inserted
 from layerscope._records import CONTRACTIONS, Kernel, OpTotal, Run
-from layerscope._units import plural
 
 NUMBER = r"\d{1,15}(?:\.\d{1,20})?(?:[eE][+-]?\d\d?)?"
 INTEGER = r"\d{1,15}"

@@ -14,14 +14,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from layerscope import _units as units
-from layerscope._analysis.agreement import Difference, difference, is_blank
-from layerscope._errors import describe
-from layerscope._optimizer import branches, cleanup, interface, storage, structure
-from layerscope._optimizer import editing as e
+from layerscope._analysis.outputs.comparison import Difference, difference, is_blank
+from layerscope._base import units as units
+from layerscope._base.errors import describe
+from layerscope._onnx import branches, cleanup, interface, storage, structure
+from layerscope._onnx import editing as e
+from layerscope._onnx.file import onnx_bytes, read_structure
 from layerscope._optimizer.probes import TEXT, Feeds, Probe
-from layerscope._readers.onnx import read_structure
-from layerscope._readers.onnx.file import onnx_bytes
 from layerscope._request import Array
 from layerscope._worker.adapters import flattened
 

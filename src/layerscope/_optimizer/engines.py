@@ -10,8 +10,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from layerscope._errors import LayerscopeError, missing_extra
-from layerscope._optimizer import cleanup, storage
+from layerscope._base.errors import LayerscopeError, missing_extra
+from layerscope._onnx import cleanup, storage
 
 OWN = "layerscope"
 

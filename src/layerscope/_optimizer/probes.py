@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from layerscope import _units as units
+from layerscope._base import units as units
 from layerscope._readers.onnx import ports
 from layerscope._readers.onnx.arrays import arrays
 from layerscope._request import Array, InputSpec, Source

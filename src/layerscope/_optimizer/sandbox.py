@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from layerscope._errors import LayerscopeError, RunError, describe
-from layerscope._processes import end_tree, how_it_ended
+from layerscope._base.errors import LayerscopeError, RunError, describe
+from layerscope._base.processes import end_tree, how_it_ended
 
 T = TypeVar("T")
 

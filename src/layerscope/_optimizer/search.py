@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from layerscope._analysis.ratio import latency_ratio, merged
+from layerscope._onnx.rewrites import REWRITES
+from layerscope._optimizer.candidates import ORIGINAL, Entry, Workshop
 from layerscope._optimizer.engines import OWN
-from layerscope._optimizer.rewrites import REWRITES
+from layerscope._optimizer.options import Wishes
 from layerscope._optimizer.steps import PRECISIONS
-from layerscope._optimizer.wishes import Wishes
-from layerscope._optimizer.workshop import ORIGINAL, Entry, Workshop
 from layerscope._records import Ratio, Run
 
 PROMISING = 0.97

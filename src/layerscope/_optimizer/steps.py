@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from layerscope._optimizer import cleanup, interface, precision, storage, structure
-from layerscope._optimizer.editing import Editor
-from layerscope._optimizer.rewrites import REWRITES, Rewrite, activations
-from layerscope._readers.onnx.file import onnx_bytes
+from layerscope._onnx import cleanup, interface, precision, storage, structure
+from layerscope._onnx.editing import Editor
+from layerscope._onnx.file import onnx_bytes
+from layerscope._onnx.rewrites import REWRITES, Rewrite, activations
 from layerscope._records import Shape
 from layerscope._request import Array
 

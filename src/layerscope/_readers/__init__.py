@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from layerscope import _progress
-from layerscope._errors import LayerscopeError, require
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError, require
 from layerscope._readers import factory
 from layerscope._readers.formats import FORMATS, file_format, object_format
 from layerscope._records import Graph
@@ -32,7 +32,7 @@ def load(source: Source, *, run: bool) -> Loaded:
     if not isinstance(source.model, str | os.PathLike):
         return _load_as(object_format(source.model), source, run)
     text = os.fspath(source.model)
-    _progress.step(f"Loading {text}")
+    progress.step(f"Loading {text}")
     path = Path(os.path.expanduser(text))
     if os.path.isdir(path):
         return _load_folder(source, path, run)
@@ -97,7 +97,7 @@ def can_read(loaded: Loaded) -> bool:
 
 def read(loaded: Loaded, *, train: bool = False, values: bool = False) -> Graph:
     """`train` adds the backward pass; `values` adds statistics to each weight."""
-    _progress.step(f"Counting {loaded.name}")
+    progress.step(f"Counting {loaded.name}")
     graph: Graph = _reader_of(loaded).read(loaded, train=train, values=values)
     return replace(graph, name=loaded.name, notes=tuple(dict.fromkeys(loaded.notes + graph.notes)))
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from layerscope._errors import LayerscopeError, describe, missing_extra
-from layerscope._files import existing_file
+from layerscope._base.errors import LayerscopeError, describe, missing_extra
+from layerscope._base.files import existing_file
 from layerscope._request import Source
 
 _FRAMEWORK_EXTRAS = {

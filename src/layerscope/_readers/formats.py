@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from layerscope._errors import LayerscopeError
-from layerscope._files import existing_file
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import existing_file
 
 
 class Format(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import fsum
 
+from layerscope._base.units import plural
 from layerscope._records.model import Kind, Shape
-from layerscope._units import plural
 
 NO_RUNTIME = "unknown"  # of a model that failed before its own runtime was known
 

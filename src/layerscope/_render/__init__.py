@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from layerscope._collector import collector_paused
-from layerscope._errors import LayerscopeError
-from layerscope._files import PathLike
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import PathLike
+from layerscope._base.gc import collector_paused
 from layerscope._records import ReportData, codec
 from layerscope._render import markdown
 from layerscope._render.document import document

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 from layerscope._records import Kernel, Layer, Model, Operator, Shape, View
 
 MIN_FOLD = 3

@@ -5,7 +5,7 @@ import io
 from dataclasses import asdict, replace
 from typing import Any
 
-from layerscope import _units as units
+from layerscope._base import units as units
 from layerscope._records import Comparison, Kernel, Model, ReportData, Run, Weight
 from layerscope._render.blocks import printable
 from layerscope._render.document import detailed_model, joined_run

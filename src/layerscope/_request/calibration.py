@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from layerscope import _units as units
-from layerscope._errors import LayerscopeError
-from layerscope._files import PathLike, existing_file
+from layerscope._base import units as units
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import PathLike, existing_file
 from layerscope._request.inputs import Array, is_unnamed, read_arrays
 
 Feeds = dict[str, Array]

@@ -10,8 +10,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from layerscope._errors import LayerscopeError, describe
-from layerscope._files import existing_file
+from layerscope._base.errors import LayerscopeError, describe
+from layerscope._base.files import existing_file
 from layerscope._records import DTYPE_BITS, Shape
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
-from layerscope._errors import LayerscopeError
-from layerscope._files import PathLike
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import PathLike
 from layerscope._request.inputs import InputSpec, parse_inputs
 
 USUAL_INPUTS = "Took the model's usual inputs"

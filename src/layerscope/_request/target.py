@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypedDict
 
-from layerscope._errors import LayerscopeError
-from layerscope._files import PathLike
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import PathLike
 
 DEFAULT_TIMEOUT_S = 600.0
 MAX_RUNS = 10_000_000

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from layerscope import _readers
-from layerscope._errors import LayerscopeError, missing_extra
-from layerscope._files import PathLike
+from layerscope._base.errors import LayerscopeError, missing_extra
+from layerscope._base.files import PathLike
 from layerscope._readers.formats import FORMATS
 from layerscope._records import Graph, Kernel
 from layerscope._request import Loaded, Target, parse_inputs
 from layerscope._request.calibration import calibration_feeds
-from layerscope._runtimes.job import Job
+from layerscope._sessions.job import Job
 
 _TORCH = ("torch", "torchscript", "pt2", "torch-pickle")
 
@@ -72,7 +72,7 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
         )
     here = not (target.is_remote or target.runner)
     if not here and target.runtime != "rknn":  # before the conversion, which takes long
-        _module("remote").checked_runner(target)
+        importlib.import_module("layerscope._sessions.remote").checked_runner(target)
     if here and runtime.package and not importlib.util.find_spec(runtime.package):
         raise missing_extra(runtime.package, runtime.extra)
     if target.calibration and _readers.can_read(loaded):
@@ -103,4 +103,4 @@ def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> 
 
 def _module(name: str) -> Any:
     """A file of this package, imported late: it may import a framework, or this file."""
-    return importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+    return importlib.import_module(f"{__name__}.{name.replace('-', '_')}.prepare")

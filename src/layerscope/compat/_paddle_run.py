@@ -7,7 +7,7 @@ from typing import Any
 
 from layerscope import _readers
 from layerscope._analysis.model import analyse
-from layerscope._errors import LayerscopeError, require
+from layerscope._base.errors import LayerscopeError, require
 from layerscope._records import Model, Shape
 from layerscope._request import Source
 

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import layerscope
-from layerscope._errors import LayerscopeError, RunError, require
+from layerscope._base.errors import LayerscopeError, RunError, require
 from layerscope._records import Layer, Model, Operator, Run, Shape
 from layerscope.compat._torchstat_costs import cost_of
 

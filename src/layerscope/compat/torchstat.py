@@ -29,7 +29,7 @@ def _main() -> int:
     import argparse
     import sys
 
-    from layerscope._errors import LayerscopeError
+    from layerscope._base.errors import LayerscopeError
     from layerscope._readers import factory
     from layerscope._request import Source, parse_inputs
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from layerscope._analysis.findings.case import OWN_RULE, Case
+from layerscope._base.units import plural
 from layerscope._records import Finding, Kernel
-from layerscope._units import plural
 
 _COSTLY = {
     "mish": ("Mish", 0.05),

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from math import fsum
 
-from layerscope import _units as units
 from layerscope._analysis.chips import Chip, as_precision
 from layerscope._analysis.patterns import Links
 from layerscope._analysis.roofline import whole_us
+from layerscope._base import units as units
 from layerscope._records import Effect, Finding, Graph, Kernel, Op, Run
 
 OPTIMIZE = "layerscope optimize MODEL -o OUT.onnx"

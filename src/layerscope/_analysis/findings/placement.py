@@ -7,8 +7,8 @@ from itertools import groupby
 
 from layerscope._analysis.findings.case import OWN_RULE, Case, is_boundary
 from layerscope._analysis.kernels import output_reshapes
+from layerscope._base.units import plural
 from layerscope._records import CONTRACTIONS, Effect, Finding, Kernel
-from layerscope._units import plural
 
 FALLBACK_SHARE = 0.05
 COPY_SHARE = {"NPU": 0.2, "GPU": 0.2, "CPU": 0.35}

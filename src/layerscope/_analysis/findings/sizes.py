@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from statistics import median
 
-from layerscope import _units as units
 from layerscope._analysis.findings.case import OWN_RULE, Case
 from layerscope._analysis.kernels import channels, figure
+from layerscope._base import units as units
+from layerscope._base.units import plural
 from layerscope._records import CONTRACTIONS, Finding, Kernel, kernel_title
-from layerscope._units import plural
 
 PADDING_SHARE = 0.15  # of the time, or without times of the padded MACs
 MIN_PADDING = 0.25

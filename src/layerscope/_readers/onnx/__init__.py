@@ -12,17 +12,16 @@ from typing import Any
 
 import onnx
 
-from layerscope._collector import collector_paused
-from layerscope._errors import LayerscopeError, describe
+from layerscope._base.errors import LayerscopeError, describe
+from layerscope._base.gc import collector_paused
+from layerscope._onnx.file import extents, read_structure
 from layerscope._readers.onnx import ports
 from layerscope._readers.onnx.arrays import arrays
-from layerscope._readers.onnx.file import extents, read_structure
-from layerscope._readers.onnx.stamps import stamped_copy
 from layerscope._readers.onnx.values import MALFORMED
 from layerscope._records import Graph
 from layerscope._request import Array, Loaded, Source
 
-__all__ = ["feeds", "load", "read", "read_structure", "stamped_copy"]
+__all__ = ["feeds", "load", "read"]
 
 
 def load(source: Source, format: str, *, run: bool) -> Loaded:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from layerscope._errors import LayerscopeError
-from layerscope._readers.onnx.dtypes import DTYPES, FLOATS
+from layerscope._base.errors import LayerscopeError
+from layerscope._onnx.dtypes import DTYPES, FLOATS
 from layerscope._readers.onnx.ports import Binding, Port, batch_axis, require_sizes
 from layerscope._request import Array, InputSpec, make_array
 

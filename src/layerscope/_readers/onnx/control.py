@@ -8,7 +8,8 @@ import numpy as np
 from onnx import TensorProto
 
 from layerscope._analysis.cost import Cost, cost
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.units import plural
 from layerscope._readers.onnx.operators import describe
 from layerscope._readers.onnx.values import (
     MALFORMED,
@@ -20,7 +21,6 @@ from layerscope._readers.onnx.values import (
     shape_of,
 )
 from layerscope._records import Op, Tensor
-from layerscope._units import plural
 
 if TYPE_CHECKING:
     from layerscope._readers.onnx.walk import Scope, Walk

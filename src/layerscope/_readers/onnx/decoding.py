@@ -1,6 +1,6 @@
 """The cost of generating one token, for a decoder whose file has ports for its key-value cache."""
 
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 from layerscope._readers.onnx import ports
 from layerscope._readers.onnx.resolve import input_values
 from layerscope._readers.onnx.walk import Walk

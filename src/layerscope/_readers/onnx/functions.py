@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
-from layerscope._errors import LayerscopeError
-from layerscope._readers.onnx.nodes import check_count
+from layerscope._base.errors import LayerscopeError
+from layerscope._onnx.nodes import check_count
 
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 MAX_NESTING = 100

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from layerscope._onnx.nodes import Node
 from layerscope._readers.onnx.families import CONVOLUTIONS, MATMULS, MS
-from layerscope._readers.onnx.nodes import Node
 from layerscope._readers.onnx.values import (
     Operands,
     RejectedError,

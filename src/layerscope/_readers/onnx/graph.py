@@ -6,11 +6,11 @@ from pathlib import Path
 
 import onnx
 
+from layerscope._onnx.dtypes import DTYPES
+from layerscope._onnx.nodes import Names
 from layerscope._readers.onnx import ports, weights
 from layerscope._readers.onnx.decoding import next_token
-from layerscope._readers.onnx.dtypes import DTYPES
 from layerscope._readers.onnx.families import MEASURES
-from layerscope._readers.onnx.nodes import Names
 from layerscope._readers.onnx.operators import describe
 from layerscope._readers.onnx.paths import find_paths
 from layerscope._readers.onnx.resolve import resolve

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from layerscope._onnx.nodes import Node
 from layerscope._readers.onnx.folding import FOLDS
-from layerscope._readers.onnx.nodes import Node
 from layerscope._readers.onnx.sequences import SEQUENCE_RULES
 from layerscope._readers.onnx.shapes import RULES
 from layerscope._readers.onnx.values import (

@@ -15,11 +15,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from layerscope import _progress
-from layerscope._errors import LayerscopeError
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError
+from layerscope._onnx.file import extents, write_copy
 from layerscope._readers.onnx import ports
 from layerscope._readers.onnx.arrays import arrays
-from layerscope._readers.onnx.file import extents, write_copy
 from layerscope._readers.onnx.operators import OPERATORS
 from layerscope._readers.onnx.sequences import SEQUENCE_RULES
 from layerscope._readers.onnx.values import Result, Value
@@ -40,7 +40,7 @@ def observe(walk: Walk, binding: ports.Binding) -> dict[str, Result]:
     probes = _probes(walk)
     if not probes or not _may_run(walk):
         return {}
-    _progress.step("Running the model once, for the shapes that depend on its data")
+    progress.step("Running the model once, for the shapes that depend on its data")
     try:
         answers = _run(_probed(walk.program.model, probes), walk.program.path, binding)
     except (LayerscopeError, OSError, ValueError, subprocess.SubprocessError):

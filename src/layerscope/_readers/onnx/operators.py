@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from math import ceil, log2, prod
 from typing import Any
 
+from layerscope._onnx.dtypes import FLOATS
 from layerscope._readers.einsum import einsum_products
 from layerscope._readers.onnx import geometry
-from layerscope._readers.onnx.dtypes import FLOATS
 from layerscope._readers.onnx.families import (
     ACTIVATIONS,
     BINARY,

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from layerscope._readers.onnx.nodes import Node
+from layerscope._onnx.nodes import Node
 from layerscope._readers.onnx.values import ACTIVE, Step, Value
 from layerscope._records import Module
 

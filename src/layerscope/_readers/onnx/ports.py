@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from layerscope import _units as units
-from layerscope._errors import LayerscopeError
-from layerscope._readers.onnx.dtypes import DTYPES
+from layerscope._base import units as units
+from layerscope._base.errors import LayerscopeError
+from layerscope._onnx.dtypes import DTYPES
 from layerscope._request import InputSpec, Source, make_array, parse_inputs
 from layerscope._request.inputs import MAX_ELEMENTS
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import TensorProto
 
-from layerscope._readers.onnx.nodes import Node
+from layerscope._onnx.nodes import Node
 from layerscope._readers.onnx.shapes import RULES, Rule
 from layerscope._readers.onnx.values import (
     Operands,

@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 from onnx import TensorProto
 
+from layerscope._onnx.nodes import Node
 from layerscope._readers.onnx import geometry
 from layerscope._readers.onnx.families import (
     ACTIVATIONS,
@@ -23,7 +24,6 @@ from layerscope._readers.onnx.families import (
     microsoft,
     standard,
 )
-from layerscope._readers.onnx.nodes import Node
 from layerscope._readers.onnx.values import (
     SMALL,
     UNKNOWN,

@@ -7,12 +7,12 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from layerscope._errors import LayerscopeError
-from layerscope._readers.onnx.file import tensor_array
+from layerscope._base.errors import LayerscopeError
+from layerscope._onnx.file import tensor_array
+from layerscope._onnx.nodes import Node
+from layerscope._onnx.wire import LARGE_BYTES
 from layerscope._readers.onnx.inference import MAX_ELEMENTS
-from layerscope._readers.onnx.nodes import Node
 from layerscope._readers.onnx.values import FIXED, SMALL, Value
-from layerscope._readers.onnx.wire import LARGE_BYTES
 
 # Sizes and indices are read at once. So are a few floats, which may be a Resize's scales.
 _READ_UP_TO = {

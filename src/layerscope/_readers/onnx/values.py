@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from layerscope._readers.onnx.nodes import Node
+from layerscope._onnx.nodes import Node
 from layerscope._records import Kind, Shape
 
 # What a value depends on. A result is at the highest level of its operands.

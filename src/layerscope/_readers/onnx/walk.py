@@ -7,12 +7,12 @@ from typing import Any
 
 import onnx
 
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
+from layerscope._onnx.nodes import Node, check_count, in_running_order, named_nodes
 from layerscope._readers.onnx import control, stored
 from layerscope._readers.onnx.families import MEASURES, RANDOM, RESHAPES
 from layerscope._readers.onnx.functions import instance, local_functions
 from layerscope._readers.onnx.inference import Inference
-from layerscope._readers.onnx.nodes import Node, check_count, in_running_order, named_nodes
 from layerscope._readers.onnx.values import (
     ACTIVE,
     FIXED,

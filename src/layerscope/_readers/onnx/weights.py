@@ -12,7 +12,8 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto
 
 from layerscope._analysis.weights import weight_values
-from layerscope._readers.onnx.dtypes import DTYPES, FLOATS
+from layerscope._onnx.dtypes import DTYPES, FLOATS
+from layerscope._onnx.file import tensor_array
 from layerscope._readers.onnx.families import (
     BINARY,
     CONVOLUTIONS,
@@ -24,7 +25,6 @@ from layerscope._readers.onnx.families import (
     microsoft,
     standard,
 )
-from layerscope._readers.onnx.file import tensor_array
 from layerscope._readers.onnx.operators import OPERATORS, expert_bits
 from layerscope._readers.onnx.values import ACTIVE, FIXED, Step, Value
 from layerscope._readers.onnx.walk import Walk

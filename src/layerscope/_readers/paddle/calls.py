@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 from layerscope._request import InputSpec, make_array
 from layerscope._worker.adapters import flattened
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from layerscope._errors import LayerscopeError, describe
-from layerscope._files import PathLike, existing_file
+from layerscope._base.errors import LayerscopeError, describe
+from layerscope._base.files import PathLike, existing_file
 
 _HARMLESS = {
     ("builtins", "tuple"),

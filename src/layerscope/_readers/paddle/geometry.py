@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from layerscope import _units as units
+from layerscope._base import units as units
 from layerscope._readers.paddle.nodes import Node, UnresolvedError
 from layerscope._records import Shape
 

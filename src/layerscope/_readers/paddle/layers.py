@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from layerscope import _units as units
-from layerscope._errors import LayerscopeError
+from layerscope._base import units as units
+from layerscope._base.errors import LayerscopeError
 from layerscope._readers.paddle import calls
 from layerscope._readers.paddle.backward import backward_of
 from layerscope._readers.paddle.calls import Call, dtype_name

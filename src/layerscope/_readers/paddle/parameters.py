@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 from layerscope._readers.paddle.messages import DTYPES, decoded
 from layerscope._readers.paddle.program import Program
 from layerscope._records import Shape, storage_bytes

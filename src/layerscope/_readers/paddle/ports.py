@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerscope import _units as units
-from layerscope._errors import LayerscopeError
+from layerscope._base import units as units
+from layerscope._base.errors import LayerscopeError
 from layerscope._request import InputSpec, make_array
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from math import prod
 from pathlib import Path
 
-from layerscope import _units as units
 from layerscope._analysis.weights import weight_values
-from layerscope._errors import LayerscopeError, describe
-from layerscope._files import existing_file
+from layerscope._base import units as units
+from layerscope._base.errors import LayerscopeError, describe
+from layerscope._base.files import existing_file
 from layerscope._readers.paddle import parameters, pir
 from layerscope._readers.paddle.folding import SMALL
 from layerscope._readers.paddle.geometry import MismatchError

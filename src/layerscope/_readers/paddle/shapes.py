@@ -6,7 +6,7 @@ A rule gives the shapes of the first results; the file's own stand in for the re
 from collections.abc import Callable, Mapping, Sequence
 from math import ceil, prod
 
-from layerscope import _units as units
+from layerscope._base import units as units
 from layerscope._readers.paddle import detection, geometry, kinds
 from layerscope._readers.paddle.geometry import MismatchError
 from layerscope._readers.paddle.nodes import Node, values_in

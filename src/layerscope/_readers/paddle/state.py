@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 
 
 @contextmanager

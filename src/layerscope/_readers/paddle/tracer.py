@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 from layerscope._readers.paddle import legacy_names
 from layerscope._readers.paddle.calls import dtype_name, tensors_in
 from layerscope._readers.paddle.nodes import Node, Value

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 from layerscope._readers.paddle import detection, folding, shapes
 from layerscope._readers.paddle.geometry import MismatchError
 from layerscope._readers.paddle.nodes import UNRESOLVED, Node, Value

@@ -1,7 +1,7 @@
 """The PyTorch reader: runs one call of a module and records every operator that it meets."""
 
-from layerscope._collector import collector_paused
-from layerscope._errors import require
+from layerscope._base.errors import require
+from layerscope._base.gc import collector_paused
 
 with collector_paused():
     require("torch", "torch")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from layerscope import _units as units
-from layerscope._errors import LayerscopeError
+from layerscope._base import units as units
+from layerscope._base.errors import LayerscopeError
 from layerscope._readers.pytorch import internals, nested
 from layerscope._readers.pytorch.weights import dtype_name
 from layerscope._request import InputSpec, make_array

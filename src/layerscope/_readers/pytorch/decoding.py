@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from layerscope._errors import describe
+from layerscope._base.errors import describe
 from layerscope._readers.pytorch import calls, internals, nested
 from layerscope._readers.pytorch.calls import Call
-from layerscope._readers.pytorch.hollow import NeedsValues
 from layerscope._readers.pytorch.recorder import Recorder
+from layerscope._readers.pytorch.shape_only import NeedsValues
 from layerscope._readers.pytorch.shapes import RejectedError
 from layerscope._records import DecodeStep, Graph
 

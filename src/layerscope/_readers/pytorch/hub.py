@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from layerscope._errors import LayerscopeError, describe, require
+from layerscope._base.errors import LayerscopeError, describe, require
 from layerscope._readers.pytorch import calls, zoos
 from layerscope._readers.pytorch.pickles import TRUST
 from layerscope._records import Graph

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from layerscope._errors import LayerscopeError, install_command
+from layerscope._base.errors import LayerscopeError, install_command
 
 try:
     from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack

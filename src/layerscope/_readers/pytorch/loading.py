@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 from layerscope._readers.pytorch import calls, hub, internals, nested, tracing, zoos
 from layerscope._readers.pytorch.calls import Call
 from layerscope._readers.pytorch.scopes import places

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from layerscope._errors import LayerscopeError, describe, require
-from layerscope._files import PathLike, existing_file
+from layerscope._base.errors import LayerscopeError, describe, require
+from layerscope._base.files import PathLike, existing_file
 from layerscope._readers.formats import BARE_WEIGHTS
 from layerscope._worker.adapters.torch import deep_copy
 

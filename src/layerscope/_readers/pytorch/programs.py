@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from layerscope._errors import describe
+from layerscope._base.errors import describe
 from layerscope._readers.pytorch import internals
 from layerscope._readers.pytorch.scopes import Place, Scopes
 

@@ -4,13 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from layerscope import _progress
-from layerscope._collector import collector_paused
-from layerscope._errors import LayerscopeError, describe
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError, describe
+from layerscope._base.gc import collector_paused
 from layerscope._readers.pytorch import calls, hub, internals, loading, weights
 from layerscope._readers.pytorch.calls import Call
-from layerscope._readers.pytorch.hollow import LeavesTorch, NeedsValues, ReadsValues, UnseenError
 from layerscope._readers.pytorch.scopes import Place, places
+from layerscope._readers.pytorch.shape_only import (
+    LeavesTorch,
+    NeedsValues,
+    ReadsValues,
+    UnseenError,
+)
 from layerscope._readers.pytorch.shapes import RejectedError
 from layerscope._readers.pytorch.tracing import ForwardError, Run, is_on_meta, is_watched, module_of
 from layerscope._records import Graph, Op
@@ -36,7 +41,7 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
             if isinstance(error.__cause__, RejectedError):
                 raise
             obstacle = error
-    _progress.step(f"Running {loaded.name} to count it")
+    progress.step(f"Running {loaded.name} to count it")
     graph = _annotated(_read_by_running(loaded, obstacle, train, values), module)
     if obstacle and _is_unseen_work(obstacle):
         graph = replace(graph, warnings=(*graph.warnings, _OUTSIDE))

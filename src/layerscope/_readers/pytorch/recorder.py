@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from layerscope._errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError
 from layerscope._readers.pytorch import contractions, internals, kinds
-from layerscope._readers.pytorch.hollow import Hollow, ShapeExecutor
 from layerscope._readers.pytorch.invocation import Described, Invocation, flat_tensors
 from layerscope._readers.pytorch.scopes import Scopes
+from layerscope._readers.pytorch.shape_only import Hollow, ShapeExecutor
 from layerscope._readers.pytorch.weights import dtype_name
 from layerscope._records import MAX_OPERATORS, Op, Role, Shape, Tensor
 

@@ -8,7 +8,7 @@ import torch
 
 from layerscope._analysis.layers import MAX_DEPTH, too_deep
 from layerscope._readers.pytorch import internals, nested
-from layerscope._readers.pytorch.hollow import Hollow
+from layerscope._readers.pytorch.shape_only import Hollow
 from layerscope._records import Module, Shape
 
 Forward = Callable[..., Any]

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from layerscope._errors import LayerscopeError, describe
+from layerscope._base.errors import LayerscopeError, describe
 from layerscope._readers.pytorch import (
     calls,
     decoding,
-    hollow,
     internals,
     nested,
     programs,
+    shape_only,
     weights,
 )
 from layerscope._readers.pytorch.calls import Call
@@ -68,7 +68,7 @@ def progress(module: Any, call: Call) -> float:
     if on_meta or not is_watched(places(module)):
         try:
             return _progress(Run(module, shape_only=True), call)
-        except hollow.NeedsValues as error:
+        except shape_only.NeedsValues as error:
             if not error.__cause__:
                 return math.inf
             if on_meta:
@@ -80,7 +80,9 @@ def _progress(run: "Run", call: Call) -> float:
     try:
         run.graph(call, decode=False)
     except ForwardError as error:
-        if not isinstance(error.__cause__, hollow.UnseenError):  # which is no fault of the inputs
+        if not isinstance(
+            error.__cause__, shape_only.UnseenError
+        ):  # which is no fault of the inputs
             return len(run.recorder.ops)
     return math.inf
 
@@ -166,7 +168,7 @@ class Run:
     def _spare(self, one: weights.Held) -> Any:
         tensor = one.tensor
         if self.shape_only:
-            spare = hollow.like(tensor)
+            spare = shape_only.like(tensor)
         else:
             spare = weights.made_up(one) if tensor.is_meta else tensor.detach()
         return spare if one.buffer else internals.as_parameter(spare, tensor.requires_grad)
@@ -176,7 +178,7 @@ class Run:
 
         def own(tensor: Any) -> Any:
             if self.shape_only and (tensor.is_meta or tensor.is_floating_point()):
-                fresh = hollow.like(tensor, device)
+                fresh = shape_only.like(tensor, device)
             elif tensor.is_inference():
                 fresh = tensor.clone()
             else:

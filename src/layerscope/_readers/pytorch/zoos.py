@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from layerscope._errors import LayerscopeError, describe, require
+from layerscope._base.errors import LayerscopeError, describe, require
 from layerscope._readers.pytorch.state import preserved_globals, reseed
 from layerscope._request import InputSpec, Source
 

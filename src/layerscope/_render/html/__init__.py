@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from layerscope import _units as units
+from layerscope._base import units as units
 from layerscope._records import ReportData
 from layerscope._render.blocks import Block, Facts, Table, printable
 from layerscope._render.document import detailed_model, kernel_blocks, side_by_side

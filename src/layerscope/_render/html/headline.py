@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from layerscope import _units as units
 from layerscope._analysis.rollup import by_kind
+from layerscope._base import units as units
 from layerscope._records import Comparison, Model, ReportData, Run, describe_run, run_title
 from layerscope._render.document import detailed_model
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from layerscope import _units as units
 from layerscope._analysis.rollup import kind_label
+from layerscope._base import units as units
 from layerscope._records import Kernel, Model, ReportData, Run, View, run_title
 from layerscope._render.blocks import printable
 from layerscope._render.document import detailed_model, joined_run

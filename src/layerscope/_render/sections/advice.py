@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from layerscope import _units as units
 from layerscope._analysis.roofline import rate_text, whole_us
 from layerscope._analysis.verdict import times_text, verdict
+from layerscope._base import units as units
 from layerscope._records import Effect, Finding, ReportData, Roofline, Run, run_title
 from layerscope._render.blocks import Block, Facts, Message, optional
 from layerscope._render.sections.kernels import exact_time

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from layerscope import _units as units
+from layerscope._base import units as units
 from layerscope._records import (
     Candidate,
     Change,

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from layerscope import _units as units
 from layerscope._analysis.rollup import Group, by_kind, by_unit, grouped
+from layerscope._base import units as units
 from layerscope._records import Kernel, Run, View, kernel_title, run_title
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
 

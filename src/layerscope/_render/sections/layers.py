@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from layerscope import _units as units
+from layerscope._base import units as units
 from layerscope._records import Model, Run, View
 from layerscope._render.blocks import Column, Table, optional
 from layerscope._render.rows import Row, is_ranking, table_rows

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from layerscope import _units as units
+from layerscope._base import units as units
 from layerscope._records import Model, Weight
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
 

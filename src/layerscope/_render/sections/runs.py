@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from layerscope import _units as units
+from layerscope._base import units as units
 from layerscope._records import NO_RUNTIME, ReportData, Run
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
 

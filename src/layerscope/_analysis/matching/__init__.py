@@ -1,0 +1,1 @@
+"""Assigns timed kernels to the operators of a graph."""

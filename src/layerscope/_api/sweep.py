@@ -1,0 +1,108 @@
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from layerscope import _runtimes
+from layerscope._analysis.budget import Budget, parse_budget
+from layerscope._api.bench import bench
+from layerscope._api.limits import held_to
+from layerscope._api.report import Report
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import PathLike
+from layerscope._measure.sweep.models import expanded
+from layerscope._measure.sweep.pools import on_cluster, on_this_machine
+from layerscope._measure.sweep.store import Store
+from layerscope._measure.sweep.task import Task
+from layerscope._records import ReportData
+from layerscope._request import ModelOptions, Schedule, Target
+from layerscope._request.target import DEFAULT_TIMEOUT_S, several, several_counts
+from layerscope._worker.host import usable_cores
+
+COMMANDS = ("summary", "bench")
+MAX_DEFAULT_JOBS = 4  # each holds a framework and a model in memory
+
+
+def sweep(
+    models: PathLike | Sequence[PathLike],
+    input: Any = None,
+    *,
+    command: str = "summary",
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    store: PathLike | None = None,
+    timeout: float | None = None,
+    strict: bool = False,
+    budget: Budget | None = None,
+    **options: Any,
+) -> Report:
+    """Run "summary" or "bench" on names, patterns and `@list.txt` files, into one table.
+
+    `options` are the keywords that build a model and, for "bench", that function's. A model
+    that fails is one row. An interrupted sweep resumes when it is run again; `store` keeps the
+    results in a folder for good. `scheduler` is the address of a Dask cluster.
+    """
+    _check(command, jobs, options)
+    limits = parse_budget(budget, timed=command == "bench")
+    names = expanded([models] if isinstance(models, str | os.PathLike) else models)
+    tasks = _tasks(command, names, input, options, Schedule(timeout=timeout).timeout)
+    results = Store(store, tasks)
+    reports = {task.model: found for task in tasks if (found := results.get(task))}
+    resumed, left = len(reports), [task for task in tasks if task.model not in reports]
+    workers = 1 if command == "bench" else jobs or min(usable_cores(), MAX_DEFAULT_JOBS)
+    pool = on_cluster(left, scheduler) if scheduler and left else on_this_machine(left, workers)
+    progress.step(f"Swept {resumed} of {len(tasks)} models")
+    with closing(pool):
+        for task, report in pool:
+            results.put(task, report)
+            reports[task.model] = report
+            progress.step(f"Swept {len(reports)} of {len(tasks)} models")
+    results.finish()
+    return held_to(_merged([reports[name] for name in names], resumed), limits, strict)
+
+
+def _check(command: str, jobs: int | None, options: Mapping[str, Any]) -> None:
+    """What would fail for every model is refused once, before any of them."""
+    if command not in COMMANDS:
+        raise LayerscopeError(f"sweep runs summary or bench, not {command}.")
+    several_counts("--jobs", jobs)
+    timing = inspect.signature(bench).parameters.keys() - {"models", "input", "options"}
+    for name in options.keys() - ModelOptions.__optional_keys__:
+        if name not in timing:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if command != "bench":
+            raise LayerscopeError(f"--{name} is for timing. Write: layerscope sweep bench ...")
+    for runtime in several(options.get("runtime")):
+        _runtimes.check_name(runtime)
+    for device in several(options.get("device")):
+        Target("", device)
+    several_counts("--threads", options.get("threads"))
+    Schedule(options.get("warmup"), options.get("runs"))
+    if "batch" in options:
+        raise LayerscopeError("A sweep has one batch size for each model. Give it in --input.")
+
+
+def _tasks(
+    command: str, names: Sequence[str], input: Any, options: Mapping[str, Any], limit: float | None
+) -> list[Task]:
+    """bench holds each row to the limit itself, so its whole task may take longer."""
+    whole = limit or DEFAULT_TIMEOUT_S
+    if command == "bench":
+        options = {**options, "timeout": limit}
+        for name in ("runtime", "device", "threads"):
+            whole *= len(several(options.get(name))) or 1
+        whole += DEFAULT_TIMEOUT_S
+    return [Task(command, name, input, options, os.getcwd(), whole) for name in names]
+
+
+def _merged(reports: Sequence[ReportData], resumed: int) -> Report:
+    note = f"{resumed} of {len(reports)} results were stored by an earlier run of this sweep."
+    return Report(
+        "sweep",
+        models=tuple(model for report in reports for model in report.models),
+        runs=tuple(run for report in reports for run in report.runs),
+        checks=tuple(check for report in reports for check in report.checks),
+        notes=(note,) if resumed else (),
+    )

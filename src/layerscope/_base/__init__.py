@@ -1,0 +1,1 @@
+"""What every part may use: errors, files, units, progress and child processes."""

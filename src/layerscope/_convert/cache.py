@@ -1,0 +1,117 @@
+"""Keeps conversions by content. A stale hit would be a wrong number, so any doubt is a miss."""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import cache_folder
+
+MAX_BYTES = 4 * 10**9
+"""Beyond this, the conversions that were used longest ago are removed."""
+
+Facts = dict[str, Any]
+_MANIFEST = "manifest.json"
+
+
+def cached(
+    parts: Sequence[Any], folder: Path, build: Callable[[Path], Facts]
+) -> tuple[Path, Facts]:
+    """A new folder in `folder` with the files that `build` writes, and the JSON that it returns.
+
+    `parts` is all that the result depends on. A path among them stands for the file's content.
+    A cache that can't be read or written costs only time.
+    """
+    key = key_of(parts)
+    made = Path(tempfile.mkdtemp(dir=folder))
+    with suppress(OSError, ValueError, KeyError, TypeError, LayerscopeError):
+        return made, _restore(cache_folder("conversions") / key, made)
+    made = Path(tempfile.mkdtemp(dir=folder))
+    facts: Facts = json.loads(json.dumps(build(made)))
+    with suppress(OSError, LayerscopeError):
+        _store(made, facts, cache_folder("conversions") / key)
+    return made, facts
+
+
+def versions(*packages: str) -> dict[str, str | None]:
+    found: dict[str, str | None] = dict.fromkeys(("layerscope", *packages))
+    for name in found:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def key_of(value: Any) -> str:
+    digest = hashlib.sha256()
+    for piece in _pieces(value):
+        digest.update(f"{len(piece)}:".encode())
+        digest.update(piece)
+    return digest.hexdigest()[:40]
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    """What can't be told by its content gets random bytes, and so never matches."""
+    if value is None or isinstance(value, str | int | float):
+        yield repr(value).encode()
+    elif isinstance(value, Path):
+        yield _file_digest(value).encode()
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        yield f"{value.dtype}{value.shape}".encode()
+        yield value.tobytes()
+    elif isinstance(value, Mapping):
+        yield from _pieces(list(value.items()))
+    elif isinstance(value, list | tuple):
+        yield f"[{len(value)}]".encode()
+        for item in value:
+            yield from _pieces(item)
+    else:
+        yield os.urandom(16)
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _restore(entry: Path, made: Path) -> Facts:
+    manifest = json.loads((entry / _MANIFEST).read_bytes())
+    for name, digest in manifest["files"].items():
+        shutil.copyfile(entry / name, made / name)
+        if _file_digest(made / name) != digest:
+            raise ValueError(f"{name} is damaged")
+    os.utime(entry)
+    return dict(manifest["facts"])
+
+
+def _store(made: Path, facts: Facts, entry: Path) -> None:
+    if _size(made) > MAX_BYTES:
+        return
+    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as staging:
+        staged = Path(shutil.copytree(made, Path(staging, "entry")))
+        files = {file.name: _file_digest(file) for file in staged.iterdir()}
+        (staged / _MANIFEST).write_text(json.dumps({"files": files, "facts": facts}))
+        shutil.rmtree(entry, ignore_errors=True)
+        staged.rename(entry)
+    os.utime(entry)
+    _trim(entry.parent)
+
+
+def _trim(cache: Path) -> None:
+    kept = 0
+    for entry in sorted(cache.iterdir(), key=lambda one: -one.stat().st_mtime_ns):
+        kept += _size(entry)
+        if kept > MAX_BYTES:
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

@@ -1,0 +1,172 @@
+"""A PyTorch model as a graph for a converter: TorchScript or torch.export, and its content."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from layerscope import _readers
+from layerscope._readers.pytorch import nested
+from layerscope._readers.pytorch.state import preserved
+from layerscope._request import Array, Loaded
+from layerscope._runtimes.torch.prepare import inference
+from layerscope._worker.adapters import flattened
+from layerscope._worker.adapters.torch import placed
+
+_FROZEN_BRANCHES = (
+    "The model was traced, and it turns tensors into Python values. What it decided on this "
+    "input is fixed in the converted model, which may be wrong on others."
+)
+
+
+class Flat(torch.nn.Module):  # type: ignore[misc]
+    """Takes the model's feeds as positional tensors, and gives a tensor or a tuple of them.
+
+    With `half` the model computes in float16, between inputs and outputs that stay float32.
+    With `copies` it gets copies of the inputs, since it writes to them.
+    """
+
+    def __init__(self, model: Any, call: Any, half: bool = False, copies: bool = False) -> None:
+        super().__init__()
+        self.model = copy.deepcopy(model).half() if half else model
+        self.training = False
+        self.call, self._half, self.copies = call, half, copies
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model itself can be called with the feeds."""
+        args, kwargs = self.call
+        direct = all(torch.is_tensor(one) and one.dtype != torch.bfloat16 for one in args)
+        return direct and not (kwargs or self._half or self.copies)
+
+    def forward(self, *inputs: Any) -> Any:
+        given = iter(inputs)
+        args, kwargs = nested.mapped(lambda like: self._input(next(given), like), self.call)
+        results = flattened(self.model(*args, **kwargs), torch.is_tensor)
+        narrow = (torch.bfloat16, torch.float16) if self._half else (torch.bfloat16,)
+        results = [one.float() if one.dtype in narrow else one for one in results]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _input(self, tensor: Any, like: Any) -> Any:
+        dtype = torch.float16 if self._half and like.is_floating_point() else like.dtype
+        if tensor.dtype != dtype:
+            return tensor.to(dtype)
+        return tensor.clone() if self.copies else tensor
+
+
+@contextmanager
+def flat_call(loaded: Loaded, half: bool = False) -> Iterator[tuple[Flat, tuple[Any, ...]]]:
+    """The model on the CPU with its inputs. The user's module is afterwards as it was."""
+    inputs = tensors(_readers.feeds(loaded))
+    with inference(loaded) as live, torch.no_grad():
+        torch.backends.mha.set_fastpath_enabled(False)  # no converter knows its fused operators
+        module, args, kwargs = placed(live, torch.device("cpu"))
+        copies = _writes_inputs(Flat(module, (args, kwargs)), inputs)
+        yield Flat(module, (args, kwargs), half, copies), inputs
+
+
+def _writes_inputs(flat: Flat, inputs: Sequence[Any]) -> bool:
+    """A file that did so too would run on other values each time."""
+    given = [tensor.clone() for tensor in inputs]
+    with preserved(flat.model):
+        flat(*given)
+    return not all(map(torch.equal, given, inputs))
+
+
+def tensors(feeds: Mapping[str, Array]) -> tuple[Any, ...]:
+    return tuple(torch.from_numpy(array.copy()) for array in feeds.values())
+
+
+def traced(flat: Flat, inputs: Sequence[Any]) -> tuple[Any, tuple[str, ...]]:
+    """The trace, and a warning if it may hold for this input only."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", torch.jit.TracerWarning)
+        module = torch.jit.trace(flat, tuple(inputs), check_trace=False, strict=False)
+    if not any("Converting a tensor to a" in str(one.message) for one in caught):
+        return module, ()
+    return module, frozen_branches(flat, inputs)
+
+
+def frozen_branches(flat: Flat, inputs: Sequence[Any]) -> tuple[str, ...]:
+    """A warning if the model reads values. The tracer's own are also of shapes, which are fixed."""
+
+    class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        seen = False
+
+        def __torch_function__(
+            self, function: Any, _: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            names = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
+            self.seen |= getattr(function, "__name__", "") in names
+            return function(*args, **kwargs or {})
+
+    with Watch() as watch:
+        flat(*inputs)
+    return (_FROZEN_BRANCHES,) if watch.seen else ()
+
+
+def scripted(flat: Flat, inputs: Sequence[Any]) -> tuple[Any, tuple[str, ...]]:
+    """Scripting keeps the model's branches, so tracing is only for what it can't compile.
+
+    A model that takes plain tensors keeps its own signature and the form of its outputs.
+    """
+    with suppress(Exception):
+        inner = torch.jit.script(flat.model).eval()
+        wrapped = Flat(inner, flat.call, copies=flat.copies)
+        module = inner if flat.is_plain else traced(wrapped, inputs)[0]
+        module(*(tensor.clone() for tensor in inputs))
+        return module, ()
+    return traced(flat, inputs)
+
+
+def exported(flat: Flat, inputs: Sequence[Any]) -> Any:
+    if isinstance(flat.model, torch.jit.ScriptModule):
+        from torch._export.converter import TS2EPConverter
+
+        return TS2EPConverter(traced(flat, inputs)[0], tuple(inputs), {}).convert()
+    # Inside a wrapper, a program that was loaded from a .pt2 file would lose its module paths.
+    bare = isinstance(flat.model, torch.fx.GraphModule) and flat.is_plain
+    return torch.export.export(flat.model if bare else flat, tuple(inputs), strict=False)
+
+
+def script_content(module: Any) -> Any:
+    """Freezing inlines every call and attribute, so the code and its constants say it all."""
+    try:
+        frozen = torch.jit.freeze(module, optimize_numerics=False)
+        code, constants = frozen.code_with_constants
+    except Exception:
+        return module  # which the cache never matches
+    has_state = "self." in code
+    return module if has_state else [code, _contents(constants.const_mapping)]
+
+
+def program_content(program: Any) -> Any:
+    """The graphs with the module of each operator, and every weight and constant."""
+    graphs = [one for one in program.graph_module.modules() if hasattr(one, "graph")]
+    stacks = [node.meta.get("nn_module_stack") or {} for one in graphs for node in one.graph.nodes]
+    return [
+        [one.code for one in graphs],
+        [[str(path) for path, _ in stack.values()] for stack in stacks],
+        [[spec.arg.name, spec.target] for spec in program.graph_signature.input_specs],
+        _contents(program.state_dict),
+        _contents(program.constants),
+    ]
+
+
+def _contents(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _content(value) for name, value in values.items()}
+
+
+def _content(value: Any) -> Any:
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    if not plain or value.is_quantized:
+        return value
+    data = value.detach().contiguous().reshape(-1).clone().view(torch.uint8).numpy()
+    return [str(value.dtype), list(value.shape), list(value.stride()), data]
+
+
+def input_types(inputs: Sequence[Any]) -> list[Any]:
+    return [[str(tensor.dtype), list(tensor.shape)] for tensor in inputs]

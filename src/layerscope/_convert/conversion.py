@@ -1,0 +1,194 @@
+"""What all converters share: keeping them quiet, running them apart, and words for failure."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerscope import _readers
+from layerscope._base.errors import LayerscopeError, RunError, describe
+from layerscope._base.processes import how_it_ended
+from layerscope._request import Array, InputSpec, Loaded, Target, make_array
+from layerscope._request.calibration import calibration_feeds
+
+TIMEOUT_S = 3600
+RANDOM_SAMPLES = 4
+SCRIPTS = Path(__file__).with_name("scripts")
+
+_RANDOM_CALIBRATION = (
+    "No --calibration was given, so int8 was calibrated on random data. The time holds, but the "
+    "accuracy does not: give real samples before you ship this model."
+)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop whatever the block prints, from Python, native code or a child process."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    with ExitStack() as stack:
+        nowhere = stack.enter_context(open(os.devnull, "wb"))
+        for descriptor in (1, 2):
+            saved = os.dup(descriptor)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, descriptor)
+            os.dup2(nowhere.fileno(), descriptor)
+        stack.enter_context(redirect_stdout(StringIO()))
+        stack.enter_context(redirect_stderr(StringIO()))
+        yield
+
+
+@contextmanager
+def converting(loaded: Loaded, runtime: str) -> Iterator[None]:
+    """A converter's failure in the block becomes a RunError, and its chatter is dropped."""
+    try:
+        with silenced():
+            yield
+    except Exception as error:
+        if isinstance(error, LayerscopeError) and not isinstance(error, ConverterError):
+            raise
+        if _readers.can_read(loaded):
+            _readers.read(loaded)  # a call that the model itself rejects is bad input, and says so
+        raise RunError(
+            f"Can't convert {loaded.name} for {runtime}: {_cause(error).rstrip('.')}. "
+            "Change that part of the model, or use another --runtime."
+        ) from error
+
+
+class ConverterError(RunError):
+    """The cause alone; `converting` adds the model and the remedy."""
+
+
+def unsupported(operators: Sequence[str]) -> ConverterError:
+    return ConverterError(f"it has no operator for {', '.join(dict.fromkeys(operators))}")
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ and not isinstance(error, ConverterError):
+        error = error.__cause__
+    if "DataDependent" in type(error).__name__:
+        return "it branches on the values in a tensor, which torch.export can't follow"
+    # What follows is advice for callers of the converter.
+    return re.split(r' \(https?://|"? There are a few things| For more info', describe(error, 500))[
+        0
+    ]
+
+
+def run_tool(name: str, command: Sequence[str], folder: Path, timeout: float = TIMEOUT_S) -> str:
+    """Runs a program with `folder` for its litter, and returns all that it printed."""
+    with tempfile.TemporaryFile() as log:
+        try:
+            status = subprocess.run(
+                command,
+                cwd=folder,
+                env={**os.environ, "TMPDIR": str(folder), "PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                timeout=timeout,
+                check=False,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            raise ConverterError(f"{name} timed out after {timeout:g} s") from None
+        except OSError as error:
+            raise LayerscopeError(
+                f"Can't start {command[0]}: {error.strerror}. Check that path."
+            ) from error
+        log.seek(0)
+        text = _COLOURS.sub("", log.read().decode(errors="replace"))
+    if status:
+        how = how_it_ended(status) if status < 0 else "failed"
+        raise ConverterError(f"{name} {how}: {last_words(text)}")
+    return text
+
+
+def last_words(text: str) -> str:
+    """The end of a log, from its last exception if it has one: that is what names the cause."""
+    errors = list(re.finditer(r"^(?:E )?[\w.]*(?:Error|Exception): ", text, re.MULTILINE))
+    if errors:
+        return " ".join(text[errors[-1].start() :].split())[:500]
+    return " ".join(text.split())[-400:] or "it said nothing"
+
+
+def run_script(
+    script: str, request: Mapping[str, Any], folder: Path, python: str, timeout: float = TIMEOUT_S
+) -> str:
+    """Runs a file of `scripts` to its end, and returns what it printed."""
+    (folder / "request.json").write_text(json.dumps(request, default=os.path.abspath))
+    log = run_tool("the toolkit", [python, str(SCRIPTS / f"{script}.py")], folder, timeout)
+    if not (folder / "answer.json").exists():
+        raise LayerscopeError(
+            f"{python} did not run the converter. Give a Python interpreter with --python."
+        )
+    return log
+
+
+def installed(python: str, package: str, folder: Path) -> Any:
+    """What tells this install of a package from any other, or None if `python` lacks it."""
+    work = Path(tempfile.mkdtemp(dir=folder))
+    try:
+        run_script("find_package", {"package": package}, work, python)
+    except ConverterError as error:
+        raise LayerscopeError(
+            f"{python} is no Python 3.8 or newer ({error}). Give one with --python."
+        ) from error
+    return json.loads((work / "answer.json").read_bytes())["found"]
+
+
+def interpreter(python: str | None) -> str:
+    """An absolute path that is not resolved, since a virtual environment's is a link."""
+    found = shutil.which(os.path.expanduser(python)) if python else sys.executable
+    if not found:
+        raise LayerscopeError(
+            f"--python {python} is not a program here. Give the interpreter itself, such as "
+            "venv/bin/python."
+        )
+    return os.path.abspath(found)
+
+
+def calibration(
+    target: Target, feeds: Mapping[str, Array]
+) -> tuple[list[dict[str, Array]], tuple[str, ...]]:
+    """The batches that --int8 is calibrated on, and a warning if they had to be made up."""
+    if not target.int8:
+        return [], ()
+    if target.calibration:
+        return calibration_feeds(target.calibration, feeds), ()
+    batches = [
+        {name: _another(feeds[name], 100 * number + place) for place, name in enumerate(feeds)}
+        for number in range(1, RANDOM_SAMPLES)
+    ]
+    return [dict(feeds), *batches], (_RANDOM_CALIBRATION,)
+
+
+def _another(array: Array, seed: int) -> Array:
+    """Random values on the scale of `array`. Other integers might not be valid indices."""
+    if array.dtype.kind != "f" or not array.size:
+        return array
+    noise = make_array(InputSpec(array.shape), seed=seed) * array.std() + array.mean()
+    return np.asarray(noise.clip(array.min(), array.max()), array.dtype)
+
+
+def refuse_lowering(target: Target, why: str, *, fp16: bool = True) -> None:
+    """Refuses --int8, and --fp16 too unless that is turned off."""
+    if target.int8 or (fp16 and target.fp16):
+        raise LayerscopeError(f"{'--int8' if target.int8 else '--fp16'} can't be used: {why}")
+
+
+def refuse_lowering_own_file(loaded: Loaded, target: Target) -> None:
+    refuse_lowering(
+        target,
+        f"{loaded.name} is already converted. Give the model that it was made from, or leave the "
+        "flag out.",
+    )

@@ -1,0 +1,120 @@
+"""An ONNX file of any model that has or can be given one."""
+
+import inspect
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from layerscope import _readers
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError, RunError, describe, require
+from layerscope._convert.conversion import silenced
+from layerscope._onnx.file import read_structure
+from layerscope._readers.formats import FORMATS
+from layerscope._request import Array, Loaded, Source, parse_inputs
+from layerscope._worker.adapters import flattened
+
+TRACED_OPSET = 17
+"""The oldest with LayerNormalization, and one that the tracing exporter writes in full."""
+
+
+def as_onnx(loaded: Loaded, folder: Path, opset: int | None = None) -> Loaded:
+    """The model itself if it is ONNX; else its export into `folder`, bound to the same inputs."""
+    if loaded.format == "onnx":
+        return loaded
+    if FORMATS[loaded.format].reader != "pytorch" or loaded.module is None:
+        raise LayerscopeError(
+            f"{loaded.name} is {FORMATS[loaded.format].title}, which can't be exported to ONNX "
+            "here. Give an ONNX file or a PyTorch model."
+        )
+    progress.step(f"Exporting {loaded.name} to ONNX")
+    path = Path(tempfile.mkdtemp(dir=folder), "model.onnx")
+    loaded = _in_signature_order(loaded)
+    feeds = _readers.feeds(loaded)
+    warnings = _export(loaded, path, list(feeds), opset)
+    kept = {port.name for port in read_structure(path).graph.input}
+    arrays = {name: array for name, array in feeds.items() if name in kept}
+    exported = _readers.load(Source(path, parse_inputs(arrays)), run=True)
+    return replace(
+        exported, name=loaded.name, random_weights=loaded.random_weights, warnings=warnings
+    )
+
+
+def in_lower_precision(
+    model: Loaded, folder: Path, int8: bool, samples: Sequence[Mapping[str, Array]]
+) -> Loaded:
+    """A copy of an ONNX model in int8, or else float16. With no `samples`, int8 is dynamic."""
+    from layerscope._onnx.precision import lowered
+
+    assert model.path
+    progress.step(f"Lowering the precision of {model.name}")
+    path = Path(tempfile.mkdtemp(dir=folder), "model.onnx")
+    lowered(model.path, path, int8=int8, fp16=not int8, calibration=samples)
+    return replace(model, path=path)
+
+
+def _export(loaded: Loaded, path: Path, names: Sequence[str], opset: int | None) -> tuple[str, ...]:
+    """torch.export is tried first. Tracing also takes scripts, detectors and value-led branches."""
+    require("onnxscript", "torch")
+    import torch
+
+    from layerscope._convert import capture
+    from layerscope._readers.pytorch import internals, nested
+    from layerscope._runtimes.torch.prepare import inference
+
+    scripted = isinstance(loaded.module, torch.jit.ScriptModule)
+    errors = []
+    for dynamo in (False,) if scripted else (True, False):
+        with inference(loaded) as (module, *call), silenced():
+            args, kwargs = nested.mapped(torch.clone, call)  # a tensor given twice is two inputs
+            module = internals.uncompiled(module)  # or every path would have the wrapper's name
+            if not scripted:
+                module.register_forward_hook(_as_tuple)
+            try:
+                torch.onnx.export(
+                    module,
+                    args,
+                    str(path),
+                    kwargs=kwargs,
+                    input_names=names,
+                    opset_version=opset or (None if dynamo else TRACED_OPSET),
+                    dynamo=dynamo,
+                    verbose=False,
+                )
+            except Exception as error:
+                errors.append(error)
+                continue
+        if dynamo or scripted:
+            return ()
+        with capture.flat_call(loaded) as call:
+            return capture.frozen_branches(*call)
+    _readers.read(loaded)  # a call that the model itself rejects is bad input, and says so
+    raise RunError(
+        f"Can't export {loaded.name} to ONNX: {describe(_root_cause(errors[0])).rstrip('.')}. "
+        "Replace that operator, or use --runtime torch."
+    ) from errors[0]
+
+
+def _as_tuple(module: Any, inputs: Any, outputs: Any) -> Any:
+    """A forward hook. Exporters reject caches, dataclasses and None among the outputs."""
+    import torch
+
+    return tuple(flattened(outputs, torch.is_tensor))
+
+
+def _in_signature_order(loaded: Loaded) -> Loaded:
+    """The tracing exporter orders keyword inputs by the signature, whatever the call's order."""
+    if len(loaded.kwargs) < 2 or not inspect.ismethod(loaded.module.forward):
+        return loaded
+    declared = [
+        n for n in inspect.signature(loaded.module.forward).parameters if n in loaded.kwargs
+    ]
+    return replace(loaded, kwargs={**dict.fromkeys(declared), **loaded.kwargs})
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while error.__cause__:
+        error = error.__cause__
+    return error

@@ -1,0 +1,1 @@
+"""Measures models: latency, outputs, kernels and the peak rates of a device."""

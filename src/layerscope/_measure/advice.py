@@ -1,0 +1,198 @@
+"""Adds the roofline and the findings to a report, for summary, profile and explain."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+
+from layerscope._analysis.chips import Chip, as_precision, find_chip, listed_chip, precision_named
+from layerscope._analysis.findings import Case, findings
+from layerscope._analysis.findings.case import OPTIMIZE
+from layerscope._analysis.kernels import (
+    as_kernels,
+    own_macs,
+    weights_precision,
+    with_functions,
+    with_own_costs,
+)
+from layerscope._analysis.roofline import Work, held_against, raised_to, roofline_of, work_of
+from layerscope._api.report import Report
+from layerscope._base import units as units
+from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import PathLike
+from layerscope._records import Finding, Graph, Roofline, Run
+from layerscope._request import Loaded, Source, Target
+
+_WITHOUT_NPU = ("ncnn", "speed_benchmark_torch")
+
+
+def chip_named(chip: PathLike | None, precision: str | None) -> Chip | None:
+    """The chip that `--chip` names, or None; checked before any long work."""
+    precision_named(precision)
+    return None if chip is None else find_chip(chip)
+
+
+def advised(
+    report: Report,
+    *,
+    graph: Graph | None = None,
+    loaded: Loaded | None = None,
+    chip: Chip | None = None,
+    precision: str | None = None,
+    macs: int | None = None,
+    target: Target | None = None,
+) -> Report:
+    """The report with rooflines and findings. `graph` is that of its first model.
+
+    `macs` stands in for a graph. `target` is where the runs were made, for measuring its peaks.
+    """
+    precision, optimize = precision_named(precision), _optimize_command(loaded)
+    logged = report.command == "explain"
+    runs: list[Run] = []
+    found: list[Finding] = []
+    for number, run in enumerate(report.runs):
+        own = graph if graph and graph.name == run.model else None
+        if run.error:
+            runs.append(run)
+            continue
+        run = with_own_costs(run)
+        run = replace(run, kernels=with_functions(run.kernels, own))
+        work = work_of(own) if own else Work(own_macs(run))
+        work = work._replace(macs=macs or work.macs)
+        peaks = chip or (listed_chip(name) if (name := run.environment.get("chip")) else None)
+        if logged and peaks and (doubt := _other_unit(run, peaks)):
+            bounded = _on_listed_chip(replace(run, kernels=()), peaks, precision, work).roofline
+            roofline = bounded and replace(bounded, distance=None, doubt=doubt)
+            run = replace(_on_listed_chip(run, None, precision, work), roofline=roofline)
+            peaks = None
+        elif logged or run.runtime == "rknn" or (peaks and _runs_on(run, peaks)):
+            run = _on_listed_chip(run, peaks, precision, work)
+        else:
+            run, peaks = _on_measured_device(run, target, work), None
+        runs.append(run)
+        joined = own if any(kernel.operators for kernel in run.kernels) else None
+        found += findings(Case(run, number, joined, peaks, optimize))
+    report = replace(report, runs=tuple(runs), findings=tuple(found))
+    unused = chip and not any(run.roofline and run.roofline.chip == chip.name for run in runs)
+    if chip and graph and unused and not logged:
+        report = _with_forecast(report, graph, chip, precision, optimize)
+    return report
+
+
+def _runs_on(run: Run, chip: Chip) -> bool:
+    """A run on this machine's CPU says nothing of an NPU that it was not made on."""
+    device = run.device or "cpu"
+    return chip.unit == ("GPU" if device.startswith("cuda") else "CPU")
+
+
+def _other_unit(run: Run, chip: Chip) -> str | None:
+    """A board's name is easily given for a log of its CPU, but the rates are those of one unit."""
+    units = {(run.device or "").upper(), *(kernel.unit or "" for kernel in run.kernels)} - {""}
+    if chip.unit == "NPU" and run.runtime in _WITHOUT_NPU:
+        units = units or {"CPU"}
+    used = max(units & {"GPU", "NPU"} or units - {"CPU"} or units, default=None)
+    if used == chip.unit or used not in ("CPU", "GPU", "NPU"):
+        return None
+    return (
+        f"the log ran on the {used}, but these rates are for the {chip.unit} of {chip.name}. Give "
+        f'--chip a TOML file with the rates of that {used} and unit = "{used}"'
+    )
+
+
+def _on_listed_chip(run: Run, chip: Chip | None, precision: str | None, work: Work) -> Run:
+    stated = as_precision(run.precision)
+    if precision and stated and precision != stated:
+        warning = f"The run says {stated}, but --precision says {precision}, which is used."
+        run = replace(run, warnings=(*run.warnings, warning))
+    run = replace(run, precision=precision or run.precision)
+    if chip is None:
+        return run
+    precision, notes = _computed_in(chip, precision or stated)
+    roofline = _listed_roofline(chip, precision, work, notes)
+    if run.precision is None:
+        bounded = held_against(replace(run, kernels=()), roofline).roofline or roofline
+        doubt = bounded.doubt or "the log doesn't say which precision the model ran in"
+        return replace(run, roofline=replace(bounded, doubt=doubt))
+    return held_against(replace(run, precision=precision if notes else run.precision), roofline)
+
+
+def _computed_in(chip: Chip, precision: str | None) -> tuple[str | None, list[str]]:
+    """The precision whose rate applies, and a note where it is not the one given."""
+    rates = chip.flops_per_s
+    if precision is None and rates:
+        fastest = max(rates, key=rates.__getitem__)
+        return fastest, [f"This is for {fastest}, the fastest that it has."]
+    if precision == "float32" and precision not in rates and chip.unit == "NPU":
+        return "float16", ["An NPU runs a float32 model in float16."]
+    return precision, []
+
+
+def _listed_roofline(chip: Chip, precision: str | None, work: Work, notes: list[str]) -> Roofline:
+    if chip.cores > 1:
+        notes = [
+            *notes,
+            f"The peak is that of all {chip.cores} cores; by default a model gets one.",
+        ]
+    return replace(roofline_of(chip, precision, work), notes=tuple(notes))
+
+
+def _on_measured_device(run: Run, target: Target | None, work: Work) -> Run:
+    from layerscope._measure.peaks import measured_chip
+
+    if work.macs is None:
+        return run
+    precision = as_precision(run.precision) or run.precision or "float32"
+    try:
+        chip = measured_chip(run, target or Target(run.runtime, run.device or "cpu"), precision)
+    except LayerscopeError as error:
+        note = f"The device's peak rates could not be measured, so name them with --chip: {error}"
+        return replace(run, notes=(*run.notes, note))
+    chip, notes = raised_to(chip, precision, work, run)
+    return held_against(run, replace(roofline_of(chip, precision, work), notes=tuple(notes)))
+
+
+def _with_forecast(
+    report: Report, graph: Graph, chip: Chip, precision: str | None, optimize: str | None
+) -> Report:
+    """For a model that has not run on the chip: its bound, and what its graph alone shows."""
+    chosen, notes = _computed_in(chip, precision or weights_precision(graph))
+    if precision is None and chip.flops_per_s and chosen not in chip.flops_per_s:
+        unknown = f"No {chosen} rate is known for {chip.name}."
+        chosen, notes = _computed_in(chip, None)
+        notes = [f"{unknown} {notes[0]}"]
+    roofline = _listed_roofline(chip, chosen, work_of(graph), notes)
+    kernels = with_functions(as_kernels(graph), graph)
+    run = Run(graph.name, "", precision=chosen, kernels=kernels, roofline=roofline)
+    found = findings(Case(run, None, graph, chip, optimize))
+    return replace(report, roofline=roofline, findings=(*report.findings, *found))
+
+
+def _optimize_command(loaded: Loaded | None) -> str | None:
+    """With the user's own model and flags, where a command line can name them."""
+    if not loaded:
+        return OPTIMIZE
+    from layerscope._runtimes import RUNTIMES
+
+    if loaded.format not in RUNTIMES["onnxruntime"].formats:
+        return None
+    source = loaded.source
+    if not isinstance(source.model, str | os.PathLike):
+        return OPTIMIZE
+    model = os.fspath(source.model)
+    stem = re.sub(r"\.\w+$", "", re.split(r"[:/\\]", model.rstrip("/\\"))[-1]) or "model"
+    words = ["layerscope", "optimize", model, *_model_flags(source), "-o", f"{stem}.opt.onnx"]
+    return shlex.join(words)
+
+
+def _model_flags(source: Source) -> Iterator[str]:
+    for spec in source.inputs:
+        shape = units.shape(spec.shape) + (f":{spec.dtype}" if spec.dtype else "")
+        if spec.items:
+            shape = f"[{','.join(units.shape(item.shape) for item in spec.items)}]"
+        yield from ("-i", f"{spec.name}={shape}" if spec.name else shape)
+    for key, value in (source.arg or {}).items():
+        yield from ("--arg", f"{key}={value!r}")
+    for flag, value in (("--checkpoint", source.checkpoint), ("--class", source.class_)):
+        yield from (flag, str(value)) if value else ()
+    yield from ("--pretrained",) * source.pretrained + ("--trust",) * source.trust

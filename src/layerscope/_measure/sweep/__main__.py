@@ -1,0 +1,4 @@
+from layerscope._measure.sweep.task import Child
+from layerscope._worker.server import serve
+
+serve(Child)

@@ -1,0 +1,1 @@
+"""Loads, saves, edits, cleans up, rewrites and quantises ONNX models."""

@@ -1,0 +1,189 @@
+"""Work that a convolution's weights or attributes can take over."""
+
+import numpy as np
+import onnx_ir as ir
+
+from layerscope._onnx import editing as e
+from layerscope._onnx.editing import Editor
+from layerscope._request import Array
+
+_SMALL_BYTES = 4096  # a shared weight has to be copied to be changed, so it must be small
+_TO_THE_END = 2**31 - 1
+
+
+def fold_batchnorm(editor: Editor, node: ir.Node) -> ir.Value | None:
+    if not e.is_op(node, "BatchNormalization") or any(value.name for value in node.outputs[1:]):
+        return None
+    if e.attribute(node, "training_mode") or not e.attribute(node, "spatial", 1):
+        return None
+    arrays = [array for array in map(e.constant, node.inputs[1:]) if array is not None]
+    if len(arrays) < 4 or (layer := _layer(node.inputs[0])) is None:
+        return None
+    gain, offset, mean, variance = (array.astype(np.float64) for array in arrays)
+    scale = gain / np.sqrt(variance + e.attribute(node, "epsilon", 1e-5))
+    return _affine(editor, layer, scale, offset - mean * scale)
+
+
+def fold_channelwise(editor: Editor, node: ir.Node) -> ir.Value | None:
+    """A Mul or Add after a convolution, by a constant that varies only along the channels."""
+    for data, other in e.either_way(node if e.is_op(node, "Mul", "Add") else None):
+        layer = _layer(data)
+        if layer is None or layer.op_type == "Gemm" or (array := e.constant(other)) is None:
+            continue
+        assert layer.inputs[1] is not None
+        rank, channels = len(e.dims(layer.inputs[1]) or ()), _channels(layer)
+        shape = (1,) * (rank - array.ndim) + array.shape
+        if shape not in ((1, channels) + (1,) * (rank - 2), (1,) * rank):
+            continue
+        values = np.broadcast_to(array.ravel(), channels).astype(np.float64)
+        if node.op_type == "Mul":
+            return _affine(editor, layer, values, np.zeros(channels))
+        if array.size > 1:  # a lone number may be an epsilon, which a bias would round away
+            return _affine(editor, layer, np.ones(channels), values)
+    return None
+
+
+def _layer(value: ir.Value | None) -> ir.Node | None:
+    """The convolution or Gemm that makes `value` for one reader, from weights that may change."""
+    node = e.made_by(value, "Conv", "ConvTranspose", "Gemm")
+    if node is None or value is None or not e.used_once(value):
+        return None
+    for weight in (weight for weight in node.inputs[1:] if weight is not None):
+        if weight.const_value is None or not e.is_constant(weight):
+            return None
+        if weight.const_value.nbytes > _SMALL_BYTES and not e.used_once(weight):
+            return None
+    return node
+
+
+def _channels(layer: ir.Node) -> int:
+    assert layer.inputs[1] is not None
+    shape = e.dims(layer.inputs[1]) or ()
+    if layer.op_type == "Conv" or e.attribute(layer, "transB"):
+        return int(shape[0])
+    return int(shape[1] * e.attribute(layer, "group", 1))
+
+
+def _affine(editor: Editor, layer: ir.Node, scale: Array, shift: Array) -> ir.Value | None:
+    """The layer with each output channel scaled and then shifted."""
+    data, weight, bias = (e.operand(layer, place) for place in range(3))
+    values, offsets = e.constant(weight), e.constant(bias)
+    assert weight is not None and values is not None
+    if layer.op_type == "Conv" or e.attribute(layer, "transB"):
+        scaled = values * scale.reshape(-1, *[1] * (values.ndim - 1))
+    else:  # the outputs lie along the second axis, group by group
+        groups = e.attribute(layer, "group", 1)
+        grouped = values.reshape(groups, -1, values.shape[1], values[0, 0].size)
+        scaled = (grouped * scale.reshape(groups, 1, -1, 1)).reshape(values.shape)
+    if offsets is not None:
+        shift = shift + offsets * scale * e.attribute(layer, "beta", 1.0)
+    if values.dtype.kind != "f" or not np.abs(scaled).max(initial=0) <= np.finfo(values.dtype).max:
+        return None
+    if bias is None:
+        name = f"{(weight.name or '').removesuffix('.weight')}.bias"
+        bias = editor.constant(shift.astype(values.dtype), name)
+    else:
+        bias = editor.weight(bias, shift)
+    changed = {"beta": 1.0} if layer.op_type == "Gemm" else {}
+    return editor.like(layer, data, editor.weight(weight, scaled), bias, **changed)
+
+
+def fold_padding(editor: Editor, node: ir.Node) -> ir.Value | None:
+    """Zeros that are added around a convolution's input, as its own `pads`."""
+    pad = e.made_by(node.inputs[0], "Pad") if e.is_op(node, "Conv") else None
+    if (
+        pad is None
+        or not _explicit_pads(node)
+        or e.attribute(pad, "mode", "constant") != "constant"
+    ):
+        return None
+    amounts = e.constant(e.operand(pad, 1)) if editor.opset >= 11 else e.attribute(pad, "pads")
+    fill = e.attribute(pad, "value", 0) if e.operand(pad, 2) is None else e.scalar(pad.inputs[2])
+    if amounts is None or fill != 0 or e.operand(pad, 3) is not None:
+        return None
+    sides = np.reshape(amounts, (2, -1))
+    if sides.min() < 0 or sides[:, :2].any():
+        return None
+    pads = sides[:, 2:].ravel() + e.attribute(node, "pads", 0)
+    return editor.like(node, pad.inputs[0], *node.inputs[1:], pads=pads.tolist(), auto_pad="NOTSET")
+
+
+def _explicit_pads(conv: ir.Node) -> bool:
+    return e.attribute(conv, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
+
+
+def focus_conv(editor: Editor, node: ir.Node) -> ir.Value | None:
+    """YOLOv5's Focus: four strided slices, a Concat and a k x k convolution, as one of 2k x 2k.
+
+    Where no plain convolution follows, the slices become a 2x2 one of zeros and ones.
+    """
+    if _takes_in_slices(node) and (found := _focus(e.made_by(node.inputs[0], "Concat"))):
+        data, corners = found
+        weight, values = node.inputs[1], e.constant(node.inputs[1])
+        assert weight is not None and values is not None
+        spread = _spread(values, corners)
+        return editor.like(
+            node,
+            data,
+            editor.weight(weight, spread),
+            *node.inputs[2:],
+            kernel_shape=list(spread.shape[2:]),
+            strides=[2 * step for step in e.attribute(node, "strides", [1, 1])],
+            pads=[2 * side for side in e.attribute(node, "pads", [0] * 4)],
+            auto_pad="NOTSET",
+        )
+    if not (found := _focus(node)) or all(
+        map(_takes_in_slices, node.outputs[0].consumers() or [node])
+    ):
+        return None
+    data, corners = found
+    sizes, dtype = e.dims(data) or (), e.dtype(data)
+    if len(sizes) != 4 or not isinstance(sizes[1], int) or not dtype or dtype.numpy().kind != "f":
+        return None
+    picks = _spread(np.eye(4 * sizes[1], dtype=dtype.numpy())[:, :, None, None], corners)
+    return editor.op("Conv", data, editor.constant(picks), kernel_shape=[2, 2], strides=[2, 2])
+
+
+def _takes_in_slices(node: ir.Node) -> bool:
+    plain = e.attribute(node, "group", 1) == 1 and set(e.attribute(node, "dilations", [1])) == {1}
+    return (
+        e.is_op(node, "Conv") and plain and _explicit_pads(node) and e.is_constant(node.inputs[1])
+    )
+
+
+def _spread(weight: Array, corners: list[tuple[int, int]]) -> Array:
+    outputs, inputs, height, width = weight.shape
+    spread = np.zeros((outputs, inputs // 4, 2 * height, 2 * width), weight.dtype)
+    for part, (row, column) in zip(np.split(weight, 4, axis=1), corners, strict=True):
+        spread[:, :, row::2, column::2] = part
+    return spread
+
+
+def _focus(node: ir.Node | None) -> tuple[ir.Value, list[tuple[int, int]]] | None:
+    """The image whose four corners of each 2x2 block are joined here, and their order."""
+    if node is None or not e.is_op(node, "Concat") or e.attribute(node, "axis") not in (1, -3):
+        return None
+    parts = [part for value in node.inputs if (part := _corner(value))]
+    corners = [corner for _, corner in parts]
+    whole = len(node.inputs) == 4 and sorted(corners) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    return (parts[0][0], corners) if whole and len({data for data, _ in parts}) == 1 else None
+
+
+def _corner(value: ir.Value | None) -> tuple[ir.Value, tuple[int, int]] | None:
+    """For `x[..., row::2, column::2]`, in one Slice or several: x, the row and the column."""
+    starts: dict[int, int] = {}
+    while len(starts) < 2 and (node := e.made_by(value, "Slice")) is not None:
+        value, given = node.inputs[0], [e.constant(e.operand(node, n)) for n in range(1, 5)]
+        arrays = [array.tolist() for array in given if array is not None]
+        sizes = (e.dims(value) if value is not None else None) or ("?",) * 4
+        if len(arrays) < 4 or len(sizes) != 4:
+            return None
+        for start, end, axis, step in zip(*arrays, strict=True):
+            size = sizes[axis]
+            if end < (size if isinstance(size, int) else _TO_THE_END):
+                return None
+            if step == 2 and axis % 4 not in starts:
+                starts[axis % 4] = start
+            elif (start, step) != (0, 1):
+                return None
+    return (value, (starts[2], starts[3])) if value is not None and set(starts) == {2, 3} else None

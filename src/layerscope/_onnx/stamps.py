@@ -1,0 +1,52 @@
+"""A copy of a model whose names survive a runtime's fusing and renaming."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+
+from layerscope._base.files import PathLike
+from layerscope._onnx.file import read_structure, write_copy
+from layerscope._onnx.nodes import defined_names, named_nodes
+
+STAMP = re.compile(r"__[nt]\d+__")
+
+
+def stamped_copy(path: PathLike, folder: PathLike) -> tuple[Path, dict[str, str]]:
+    """Write a runnable copy into `folder`; also return each stamp's `Op.name` or `Tensor.name`.
+
+    Nodes of the main graph become `__n<number>__`, and its internal values and initializers
+    `__t<number>__`. The model's inputs and outputs keep their names.
+    """
+    model = read_structure(path)
+    graph = model.graph
+    stored = {one.name for one in graph.initializer}
+    ports = ({one.name for one in graph.input} - stored) | {one.name for one in graph.output}
+    internal = sorted(defined_names(graph) - ports - {""})
+    renames = {name: f"__t{number}__" for number, name in enumerate(internal)}
+    originals = {stamp: name for name, stamp in renames.items()}
+    for number, node in enumerate(named_nodes(graph.node)):
+        node.proto.name = f"__n{number}__"
+        originals[node.proto.name] = node.name
+    _rename(graph, renames)
+    target = Path(folder, f"stamped-{Path(path).stem[:100]}.onnx")
+    write_copy(model, Path(path).expanduser(), target)
+    return target, originals
+
+
+def unstamped(text: str, originals: Mapping[str, str]) -> str:
+    """A name that a runtime made of stamps, in the model's own words."""
+    return STAMP.sub(lambda found: originals.get(found[0], ""), text)
+
+
+def _rename(graph: onnx.GraphProto, renames: Mapping[str, str]) -> None:
+    sparse = [one.values for one in graph.sparse_initializer]
+    for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
+        named.name = renames.get(named.name, named.name)
+    for node in graph.node:
+        node.input[:] = [renames.get(name, name) for name in node.input]
+        node.output[:] = [renames.get(name, name) for name in node.output]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _rename(attribute.g, renames)

@@ -1,0 +1,65 @@
+"""ONNX files to onnx-ir models and back, at any size."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from layerscope._onnx.file import extents, read_structure, tensor_array
+
+SINGLE_FILE_BYTES = 1_900_000_000
+"""Weights beyond this go into a second file, as protobuf holds 2 GiB at most."""
+
+
+def load(path: Path) -> ir.Model:
+    """Large tensors stay on disk until they are used, so `path` must outlast the model."""
+    proto = read_structure(path)
+    stored = {}
+    for tensor, _ in extents(proto, path):
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        stored[entries["location"], int(entries.get("offset") or 0), tuple(tensor.dims)] = tensor
+
+    def lazy(tensor: ir.ExternalTensor) -> ir.LazyTensor:
+        source = stored[str(tensor.location), tensor.offset or 0, tensor.shape.numpy()]
+        return ir.LazyTensor(
+            partial(_read, source, path), tensor.dtype, tensor.shape, name=tensor.name
+        )
+
+    model = ir.from_proto(proto)
+    for value in initializers(model):
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = lazy(value.const_value)
+    for node in all_nodes(model):
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                node.attributes[name] = ir.AttrTensor(name, lazy(attribute.value))
+    return model
+
+
+def _read(tensor: onnx.TensorProto, path: Path) -> ir.TensorProtocol:
+    return ir.tensor(tensor_array(tensor, path))
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """With those in branches, loops and local functions."""
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
+
+
+def initializers(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.initializers.values()
+
+
+def is_large(model: ir.Model) -> bool:
+    tensors = (value.const_value for value in initializers(model))
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None) > SINGLE_FILE_BYTES
+
+
+def save(model: ir.Model, path: Path) -> None:
+    """One file where that is possible; else the weights go into `path` plus ".data"."""
+    data = f"{path.name}.data" if is_large(model) else None
+    ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=4096)

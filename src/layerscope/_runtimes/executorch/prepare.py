@@ -1,0 +1,115 @@
+"""ExecuTorch with the XNNPACK delegate."""
+
+import copy
+import importlib.util
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from layerscope import _readers
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError, describe, require
+from layerscope._convert import conversion
+from layerscope._convert.cache import Facts, cached, versions
+from layerscope._measure.latency import profiling
+from layerscope._records import Graph, Kernel
+from layerscope._request import Array, Loaded, Target
+from layerscope._request.binding import Declared, bound
+from layerscope._runtimes.executorch.kernels import calls_of, timed_kernels
+from layerscope._sessions.job import Job
+
+_FILE = "model.pte"
+_BINDINGS = "executorch.extension.pybindings.portable_lib"
+
+
+def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
+    if loaded.format == "executorch":
+        assert loaded.path
+        conversion.refuse_lowering_own_file(loaded, target)
+        return Job(loaded, target, (loaded.path,), bound(loaded, _declared(loaded.path)))
+    require("executorch", "executorch")
+    from layerscope._convert import capture
+    from layerscope._runtimes.torch.prepare import precision
+
+    progress.step(f"Converting {loaded.name} for ExecuTorch")
+    feeds = _readers.feeds(loaded)
+    samples, warnings = conversion.calibration(target, feeds)
+    with (
+        conversion.converting(loaded, target.runtime),
+        capture.flat_call(loaded, half=target.fp16) as (flat, inputs),
+    ):
+        program = capture.exported(flat, inputs)
+        parts = [Path(__file__), versions("torch", "executorch", "torchao"), samples]
+        parts += [capture.program_content(program), capture.input_types(inputs)]
+        made, facts = cached(parts, folder, partial(_lower, program, samples))
+    return Job(
+        loaded,
+        target,
+        (made / _FILE,),
+        feeds,
+        converted=True,
+        precision="int8" if target.int8 else "float16" if target.fp16 else precision(loaded),
+        warnings=warnings,
+        context=facts["calls"],
+    )
+
+
+def _declared(path: Path) -> list[Declared] | None:
+    if not importlib.util.find_spec("executorch"):
+        return None
+    try:
+        with conversion.silenced():
+            from layerscope._worker.adapters.executorch import declared_inputs
+
+            found = declared_inputs(str(path))
+    except (RuntimeError, ValueError) as error:
+        raise LayerscopeError(
+            f"Can't read {path} as an ExecuTorch program ({describe(error, 160)}). Export it again."
+        ) from error
+    return [Declared(f"input_{place}", *one) for place, one in enumerate(found)]
+
+
+def _lower(program: Any, samples: Sequence[Mapping[str, Array]], folder: Path) -> Facts:
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    program = _quantized(program, samples) if samples else program
+    edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    lowered = edge.to_executorch()
+    _check_operators(lowered.executorch_program.execution_plan[0].operators)
+    with (folder / _FILE).open("wb") as file:
+        lowered.write_to_file(file)
+    return {"calls": calls_of(lowered.exported_program().graph_module)}
+
+
+def _quantized(program: Any, samples: Sequence[Mapping[str, Array]]) -> Any:
+    """Static, with a scale for each channel of a weight."""
+    import torch
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    from layerscope._convert.capture import tensors
+
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+    observed = prepare_pt2e(copy.deepcopy(program.module()), quantizer)
+    for sample in samples:
+        observed(*tensors(sample))
+    return torch.export.export(convert_pt2e(observed), tensors(samples[0]), strict=False)
+
+
+def _check_operators(operators: Sequence[Any]) -> None:
+    """The runtime would say only that some operator is missing."""
+    known = set(importlib.import_module(_BINDINGS)._get_operator_names())
+    names = [".".join(filter(None, (one.name, one.overload))) for one in operators]
+    if missing := [name for name in names if name not in known and "quantized" not in name]:
+        raise conversion.unsupported(missing)
+
+
+def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> tuple[Kernel, ...]:
+    with profiling(job, timeout) as subject:
+        answer = subject.kernels(runs)
+    if "runs" not in answer:  # a vendor's runner
+        return tuple(answer["kernels"])
+    return timed_kernels(answer["runs"], job.context or {}, graph)

@@ -1,0 +1,114 @@
+"""LiteRT: .tflite files, and PyTorch models through litert-torch, here or in another Python."""
+
+import importlib
+import importlib.util
+import struct
+import tempfile
+from collections import Counter
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from layerscope import _readers
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError
+from layerscope._convert import conversion
+from layerscope._convert.cache import Facts, cached, versions
+from layerscope._measure.latency import opened
+from layerscope._records import Graph, Kernel
+from layerscope._request import Loaded, Target
+from layerscope._request.binding import Declared, bound
+from layerscope._sessions.job import Job
+
+_FILE = "model.tflite"
+_PRECISIONS = ("float32", "float16", "bfloat16", "int8", "int4")
+
+
+def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
+    if loaded.format == "litert":
+        assert loaded.path
+        conversion.refuse_lowering_own_file(loaded, target)
+        declared, precision = _read(loaded.path)
+        return Job(loaded, target, (loaded.path,), bound(loaded, declared), precision=precision)
+    conversion.refuse_lowering(
+        target,
+        "LiteRT models are converted in float32 here. Quantise the exported file with "
+        "ai-edge-quantizer and give that, or use --runtime executorch.",
+    )
+    file = _converted(loaded, target, folder)
+    feeds, options = _readers.feeds(loaded), {"numbered": True}
+    return Job(
+        loaded, target, (file,), feeds, options=options, converted=True, precision=_read(file)[1]
+    )
+
+
+def _converted(loaded: Loaded, target: Target, folder: Path) -> Path:
+    from layerscope._convert import capture
+
+    names_the_boards = target.is_remote and not target.runner
+    python = conversion.interpreter(None if names_the_boards else target.python)
+    if not (install := conversion.installed(python, "litert_torch", folder)):
+        raise LayerscopeError(
+            f"Converting {loaded.name} for LiteRT needs litert-torch, which {python} lacks. It "
+            "pins its own LiteRT, so install it in another environment and give that one's "
+            "--python. For an ssh board, use layerscope export first and give the .tflite file."
+        )
+    progress.step(f"Converting {loaded.name} for LiteRT")
+    with conversion.converting(loaded, target.runtime), capture.flat_call(loaded) as (flat, inputs):
+        program = capture.exported(flat, inputs)
+        parts = [Path(__file__), versions("torch"), install]
+        parts += [capture.program_content(program), capture.input_types(inputs)]
+        return cached(parts, folder, partial(_convert, program, python))[0] / _FILE
+
+
+def _convert(program: Any, python: str, made: Path) -> Facts:
+    import torch
+
+    with tempfile.TemporaryDirectory(dir=made.parent) as work:
+        source = Path(work, "model.pt2")
+        torch.export.save(program, source)
+        request = {"model": source, "output": made / _FILE}
+        conversion.run_script("to_litert", request, Path(work), python)
+    return {}
+
+
+def _read(path: Path) -> tuple[list[Declared] | None, str | None]:
+    """The inputs and the dtype of most of the weights. A runner needs neither, nor the package."""
+    if not importlib.util.find_spec("ai_edge_litert"):
+        return None, None
+    schema = importlib.import_module("ai_edge_litert.schema_py_generated")
+    dtypes = {code: name.lower() for name, code in vars(schema.TensorType).items()}
+    try:
+        model = schema.Model.GetRootAs(path.read_bytes())
+        graph = model.Subgraphs(0)
+        tensors = [graph.Tensors(place) for place in range(graph.TensorsLength())]
+        inputs = [tensors[graph.Inputs(place)] for place in range(graph.InputsLength())]
+        weights: Counter[str] = Counter()
+        for tensor in tensors:
+            stored, name = model.Buffers(tensor.Buffer()), dtypes[tensor.Type()].removeprefix("u")
+            if name in _PRECISIONS and (stored.DataLength() or stored.Size()):
+                weights[name] += prod(_shape(tensor))
+        declared = [
+            Declared(
+                (one.Name() or b"").decode() or f"input_{place}", _shape(one), dtypes[one.Type()]
+            )
+            for place, one in enumerate(inputs)
+        ]
+    except (struct.error, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise LayerscopeError(
+            f"{path} is a truncated or damaged LiteRT model. Convert or download it again."
+        ) from error
+    return declared, max(weights, key=weights.__getitem__, default=None)
+
+
+def _shape(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.Shape(place) for place in range(tensor.ShapeLength()))
+
+
+def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> tuple[Kernel, ...]:
+    """Only benchmark_model times layers; the Python interpreter can't."""
+    if not job.target.runner:
+        return ()
+    with opened(job, timeout) as subject:
+        return tuple(subject.kernels(runs)["kernels"])

@@ -1,0 +1,229 @@
+"""ncnn, converted by pnnx. Its layers lose their names, so they are paired by order and size."""
+
+import importlib.util
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from math import prod
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+from layerscope import _readers
+from layerscope._analysis.matching.by_order import Likeness, paired, placed
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError, missing_extra
+from layerscope._convert import conversion
+from layerscope._convert.cache import Facts, cached, versions
+from layerscope._convert.to_onnx import as_onnx
+from layerscope._logs.kinds import classify
+from layerscope._measure.latency import profiling
+from layerscope._records import Graph, Kernel, Op
+from layerscope._request import Array, Loaded, Target
+from layerscope._request.binding import Declared, bound
+from layerscope._sessions.job import Job
+
+# fmt: off
+_PNNX_TYPES = {
+    "float32": "f32", "float64": "f64", "float16": "f16", "int64": "i64", "int32": "i32",
+    "int16": "i16", "int8": "i8", "uint8": "u8", "bool": "bool",
+}
+# fmt: on
+
+
+class Layer(NamedTuple):
+    """A line of a .param file."""
+
+    type: str
+    name: str
+    tops: list[str]
+    settings: dict[str, str]
+
+
+def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
+    conversion.refuse_lowering(
+        target,
+        "ncnn quantises with ncnn2table and ncnn2int8, which its wheel lacks. Run those on the "
+        "exported model and give their .param file, or use --runtime executorch.",
+        fp16=False,
+    )
+    if loaded.format == "ncnn":
+        return _own_file(loaded, target)
+    pnnx = _pnnx()
+    # pnnx reads traces only, and crashes on a module that was scripted.
+    model = as_onnx(loaded, folder) if hasattr(loaded.module, "inlined_graph") else loaded
+    progress.step(f"Converting {loaded.name} for ncnn")
+    feeds = _readers.feeds(model)
+    arguments = [f"inputshape={_shapes(feeds)}", f"fp16={target.fp16:d}"]
+    with conversion.converting(loaded, target.runtime):
+        name, save, content, warnings = _source(model)
+        parts = [
+            Path(__file__),
+            versions("torch", "pnnx"),
+            pnnx.stat().st_mtime,
+            arguments,
+            content,
+        ]
+        made, facts = cached(parts, folder, partial(_convert, [str(pnnx), name, *arguments], save))
+    return Job(
+        loaded,
+        target,
+        (made / "model.param", made / "model.bin"),
+        feeds,
+        options={**facts, "fp16": target.fp16},
+        converted=True,
+        precision="float16" if target.fp16 else "float32",
+        warnings=warnings,
+    )
+
+
+def _pnnx() -> Path:
+    """Its Python package only wraps the program, and would import torch."""
+    package = importlib.util.find_spec("pnnx")
+    beside = str(Path(package.origin).parent) if package and package.origin else None
+    if not (found := shutil.which("pnnx", path=beside)):
+        raise missing_extra("pnnx", "ncnn")
+    return Path(found)
+
+
+def _shapes(feeds: Mapping[str, Array]) -> str:
+    return ",".join(
+        f"[{','.join(map(str, array.shape))}]{_PNNX_TYPES.get(array.dtype.name, 'f32')}"
+        for array in feeds.values()
+    )
+
+
+def _source(loaded: Loaded) -> tuple[str, Callable[[str], None], Any, tuple[str, ...]]:
+    """The name of a file for pnnx, a way to write it, its content for the cache, and warnings."""
+    if loaded.format == "onnx":
+        import onnx
+
+        from layerscope._onnx.file import onnx_files
+
+        path = loaded.path
+        assert path
+        return "source.onnx", lambda to: onnx.save(onnx.load(path), to), onnx_files(path), ()
+    from layerscope._convert import capture
+
+    with capture.flat_call(loaded) as (flat, inputs):
+        module, warnings = capture.traced(flat, inputs)
+        return "source.pt", module.save, capture.script_content(module), warnings
+
+
+def _convert(command: Sequence[str], save: Callable[[str], None], made: Path) -> Facts:
+    with tempfile.TemporaryDirectory(dir=made.parent) as name:
+        work = Path(name)
+        save(str(work / command[1]))
+        said = conversion.run_tool("pnnx", command, work)
+        if not (work / "source.ncnn.param").exists():
+            raise conversion.ConverterError(f"pnnx failed: {conversion.last_words(said)}")
+        for suffix in ("param", "bin"):
+            shutil.move(work / f"source.ncnn.{suffix}", made / f"model.{suffix}")
+        example = (work / "source_ncnn.py").read_text(errors="replace")
+    # pnnx leaves an operator that ncnn lacks in the file, under PyTorch's name.
+    types = [layer.type for layer in read_layers(made / "model.param")]
+    if foreign := [name for name in types if not name.isalnum()]:
+        raise conversion.unsupported(foreign)
+    return {"inputs": _batch_axes(example, "in"), "outputs": _batch_axes(example, "out")}
+
+
+def _batch_axes(example: str, side: str) -> dict[str, int | None]:
+    """ncnn keeps the batch apart from a blob's shape. Only pnnx's example says where it was."""
+    axes: dict[str, int | None] = {}
+    for name, call in re.findall(rf"(?:Mat|from_numpy)\((?:np.array\()?({side}\d+)(.*)", example):
+        axis = re.search(r"(?:batch_index=|squeeze\()(\d\d?)\b", call)
+        axes[name] = int(axis[1]) if axis else None
+    return axes
+
+
+def read_layers(path: Path) -> list[Layer]:
+    lines = [line.split() for line in path.read_text(errors="replace").splitlines() if line.strip()]
+    try:
+        layers = [_layer(*words) for words in lines[2:]]
+        if len(layers) == int(lines[1][0]):
+            return layers
+    except (TypeError, ValueError, IndexError):
+        pass
+    raise LayerscopeError(f"{path} is a truncated or damaged ncnn model. Convert it again.")
+
+
+def _layer(type: str, name: str, bottoms: str, tops: str, *rest: str) -> Layer:
+    start, end = int(bottoms), int(bottoms) + int(tops)
+    settings = dict(word.partition("=")[::2] for word in rest[end:])
+    return Layer(type, name, [rest[place] for place in range(start, end)], settings)
+
+
+def _own_file(loaded: Loaded, target: Target) -> Job:
+    assert loaded.path
+    layers = read_layers(loaded.path)
+    sources = [layer for layer in layers if layer.type == "Input" and layer.tops]
+    feeds = bound(loaded, [Declared(layer.tops[0], _declared_shape(layer)) for layer in sources])
+    weights = loaded.path.with_suffix(".bin")
+    weighted = weights.is_file() and weights != loaded.path
+    quantized = any(
+        layer.settings.get("8", "0") != "0"
+        for layer in layers
+        if layer.type in ("Convolution", "ConvolutionDepthWise", "InnerProduct")
+    )
+    axes = {name: 0 if array.ndim > 1 else None for name, array in feeds.items()}
+    missing = f"There is no {weights.name} beside the model, so its weights are taken as zeros."
+    return Job(
+        loaded,
+        target,
+        (loaded.path, weights) if weighted else (loaded.path,),
+        feeds,
+        options={"inputs": axes, "fp16": target.fp16},
+        precision="int8" if quantized else "float16" if target.fp16 else "float32",
+        warnings=() if weighted else (missing,),
+    )
+
+
+def _declared_shape(layer: Layer) -> tuple[int, ...] | None:
+    channels_to_width = (layer.settings.get(key, "0") for key in ("2", "11", "1", "0"))
+    sizes = [int(size) for size in channels_to_width if size != "0" and size.lstrip("-").isdigit()]
+    return (1, *sizes) if sizes and min(sizes) > 0 else None
+
+
+def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> tuple[Kernel, ...]:
+    with profiling(job, timeout) as subject:
+        answer = subject.kernels(runs)
+    if "layers" not in answer:  # a vendor's runner
+        return tuple(answer["kernels"])
+    layers = {layer.tops[0]: layer for layer in read_layers(job.files[0]) if layer.tops}
+    rows = [(layers[row["blob"]], row) for row in answer["layers"]]
+    timed = [_kernel(layer, row["times"]) for layer, row in rows]
+    if graph is None:
+        return tuple(timed)
+    ours = [
+        Likeness(kernel.kind, (row["elements"], _weight_count(layer)))
+        for kernel, (layer, row) in zip(timed, rows, strict=True)
+    ]
+    pairs = paired(ours, [_likeness(op) for op in graph.ops])
+    hints = [[graph.ops[pairs[n]].name] if n in pairs else [] for n in range(len(timed))]
+    return placed(timed, graph, hints)
+
+
+def _kernel(layer: Layer, times: Sequence[float]) -> Kernel:
+    kind, function = classify(layer.type, layer.name)
+    kernel = Kernel(layer.name, layer.type, kind, median(times), function=function)
+    # Split only hands one blob to several readers.
+    return replace(kernel, kind="view", inserted=True) if layer.type == "Split" else kernel
+
+
+def _weight_count(layer: Layer) -> int | None:
+    """pnnx may write a 1x1 convolution as a product, so both go by their weights."""
+    keys = ["6"] if "onvolution" in layer.type else ["2"] if layer.type == "InnerProduct" else []
+    if layer.type == "Gemm" and layer.settings.get("5") == "1":  # B is a constant, of N by K
+        keys = ["8", "9"]
+    return prod(int(layer.settings.get(key, 0)) for key in keys) if keys else None
+
+
+def _likeness(op: Op) -> Likeness | None:
+    if not op.outputs or op.outputs[0].role != "activation":
+        return None
+    stored = [one.elements or 0 for one in op.inputs if one.role != "activation"]
+    weights = max(stored, default=None) if op.kind in ("convolution", "matmul") else None
+    return Likeness(op.kind, (op.outputs[0].elements, weights))

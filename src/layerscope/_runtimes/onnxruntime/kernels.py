@@ -1,0 +1,78 @@
+"""Traces ONNX Runtime's fused and renamed kernels back to the operators that they came from.
+
+The runtime builds a kernel's name from those of nodes or tensors, and keeps the names of most
+tensors. Stamps in place of the names can be found again in whatever it makes of them.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from onnx import NodeProto
+
+from layerscope._analysis.matching.by_hints import joined
+from layerscope._onnx.stamps import STAMP, unstamped
+from layerscope._records import Graph, Kernel, Kind
+
+_MOVES = ("view", "copy")
+_MAX_HOPS = 8
+
+
+def traced_back(
+    kernels: Sequence[Kernel],
+    nodes: Sequence[NodeProto],
+    originals: Mapping[str, str],
+    graph: Graph,
+) -> tuple[Kernel, ...]:
+    """`nodes` are the graph as the runtime rewrote it; `originals` gives each stamp's name."""
+    names = {op.name for op in graph.ops} | {port.name for port in (*graph.inputs, *graph.outputs)}
+    plain = names.difference(originals.values())  # the ports, and nodes in branches and loops
+    known = {name: name for name in plain} | dict(originals)
+    user = {name: node for node in reversed(nodes) for name in node.input}
+    hints = [
+        _names(kernel, node, user, known)
+        for kernel, node in zip(kernels, _nodes_of(kernels, nodes), strict=True)
+    ]
+    edges = {known[name] for node in nodes for name in node.output if name in known}
+    return tuple(
+        replace(
+            kernel,
+            name=unstamped(kernel.name, originals),
+            kind=_true_kind(kernel, graph),
+            inserted=kernel.inserted or (kernel.kind in _MOVES and not kernel.layers),
+        )
+        for kernel in joined(kernels, graph, hints, edges)
+    )
+
+
+def _true_kind(kernel: Kernel, graph: Graph) -> Kind:
+    """On x86 a lone BatchNorm or channel scale is run as a depthwise Conv."""
+    main = graph.ops[kernel.operators[0]].kind if kernel.operators else kernel.kind
+    disguised = kernel.kind == "convolution" and main in ("normalization", "elementwise")
+    return main if disguised else kernel.kind
+
+
+def _nodes_of(kernels: Sequence[Kernel], nodes: Sequence[NodeProto]) -> Iterator[NodeProto | None]:
+    """The body of an inlined function has no names, so its nodes go by type and order."""
+    named = {node.name: node for node in nodes}
+    nameless: dict[str | None, deque[NodeProto]] = defaultdict(deque)
+    for node in nodes:
+        if not node.name:
+            nameless[node.op_type].append(node)
+    for kernel in kernels:
+        waiting = nameless[kernel.op]
+        yield named.get(kernel.name) or (waiting.popleft() if waiting else None)
+
+
+def _names(
+    kernel: Kernel, node: NodeProto | None, user: Mapping[str, NodeProto], known: Mapping[str, str]
+) -> list[str]:
+    """The names in the kernel's own, then its results; failing those, what they go on to make."""
+    texts = [kernel.name.removesuffix("_nchwc"), *(node.output if node else ())]
+    for _ in range(_MAX_HOPS):
+        found = [known[s] for text in texts for s in STAMP.findall(text) or [text] if s in known]
+        node = user.get(node.output[0]) if node and node.output else None
+        if found or node is None or kernel.kind in _MOVES:
+            break
+        texts = [node.name, *node.output]
+    return found

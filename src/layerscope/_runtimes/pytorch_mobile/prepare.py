@@ -1,0 +1,87 @@
+"""PyTorch Mobile: TorchScript for the lite interpreter. It can't time layers."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from layerscope import _readers
+from layerscope._base import progress
+from layerscope._base.errors import describe
+from layerscope._convert import capture
+from layerscope._convert.cache import Facts, cached, versions
+from layerscope._convert.conversion import converting, refuse_lowering, unsupported
+from layerscope._request import Loaded, Target
+from layerscope._request.binding import bound
+from layerscope._runtimes.torch import prepare as eager
+from layerscope._sessions.job import Job
+
+_FILE = "model.ptl"
+
+
+def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
+    refuse_lowering(
+        target,
+        "pytorch-mobile runs a model in the precision that it has. Quantise it in your own code, "
+        "or use --runtime executorch.",
+    )
+    if loaded.module is None:  # a file that only the lite interpreter can open
+        assert loaded.path
+        return Job(loaded, target, (loaded.path,), bound(loaded, None))
+    feeds = _readers.feeds(loaded)
+    job = partial(Job, loaded, target, feeds=feeds, precision=eager.precision(loaded))
+    if loaded.format == "pytorch-mobile":
+        assert loaded.path
+        return job(files=(loaded.path,))
+    progress.step(f"Converting {loaded.name} for PyTorch Mobile")
+    with converting(loaded, target.runtime), capture.flat_call(loaded) as (flat, inputs):
+        try:
+            module, warnings = capture.scripted(flat, inputs)
+            made, facts = _converted(module, folder)
+        except RuntimeError:  # the lite interpreter lacks some types, such as detectors' classes
+            with _scripted_nms():
+                module, warnings = capture.traced(flat, inputs)
+            made, facts = _converted(module, folder)
+    return job(
+        files=(made / _FILE,), converted=True, notes=tuple(facts["notes"]), warnings=warnings
+    )
+
+
+def _scripted_nms() -> AbstractContextManager[Any]:
+    """Under a trace torchvision picks a slower NMS, which also breaks ties in another order."""
+    import torch
+
+    boxes = sys.modules.get("torchvision.ops.boxes")
+    if boxes is None:
+        return nullcontext()
+    return mock.patch.object(boxes, "batched_nms", torch.jit.script(boxes.batched_nms))
+
+
+def _converted(module: Any, folder: Path) -> tuple[Path, Facts]:
+    parts = [Path(__file__), versions("torch"), capture.script_content(module)]
+    return cached(parts, folder, partial(_save, module))
+
+
+def _save(module: Any, folder: Path) -> Facts:
+    import torch
+    from torch.jit.mobile import _load_for_lite_interpreter
+    from torch.utils.mobile_optimizer import optimize_for_mobile
+
+    if python_calls := module.inlined_graph.findAllNodes("prim::PythonOp"):
+        raise unsupported([f"the Python function {node.pyname()}" for node in python_calls])
+    notes = []
+    try:
+        module = optimize_for_mobile(module)
+    except Exception as error:
+        why = "this torch has no XNNPACK" if "XNNPACK" in str(error) else describe(error, 120)
+        notes.append(
+            f"Exported without optimize_for_mobile ({why}), so an optimised file may be faster."
+        )
+    module._save_for_lite_interpreter(str(folder / _FILE))
+    _load_for_lite_interpreter(str(folder / _FILE))  # it can't read every type that it writes
+    names = torch.jit.export_opnames(module)
+    if extra := sorted(name for name in names if name.startswith("torchvision::")):
+        notes.append(f"An app or runner must link torchvision's operators: {', '.join(extra)}.")
+    return {"notes": notes}

@@ -1,1 +1,0 @@
-"""The programs that time a model on a device. A vendor's is a function and a line in `tools`."""

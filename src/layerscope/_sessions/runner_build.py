@@ -1,0 +1,151 @@
+"""Builds ort_runner.c, and finds the builds again."""
+
+import os
+import re
+import shlex
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from layerscope._base import progress
+from layerscope._base.errors import LayerscopeError, RunError
+from layerscope._base.files import atomic_file, cache_folder, existing_file
+from layerscope._devices.binaries import Elf, elf_of, head_of, mentions, misfit, with_companions
+from layerscope._devices.device import Device, quoted, run_client
+
+NAME = "layerscope-ort-runner"
+LIBRARY = "libonnxruntime.so"
+SOURCE = Path(__file__).with_name("ort_runner.c")
+
+# The NDK's target for each ABI, at Android 7.
+ABIS = {
+    "arm64-v8a": "aarch64-linux-android24",
+    "armeabi-v7a": "armv7a-linux-androideabi24",
+    "x86_64": "x86_64-linux-android24",
+    "x86": "i686-linux-android24",
+}
+_NDK_VARIABLES = ("ANDROID_NDK", "ANDROID_NDK_HOME", "ANDROID_NDK_ROOT")
+_HEADER = "onnxruntime_c_api.h"
+_LIBRARY_NAME = rf"{re.escape(LIBRARY)}(\.\d+)*"
+_COMPILING_S = 300
+
+
+def built() -> list[Path]:
+    """The runners in the cache, Android's first."""
+    return sorted(cache_folder("runners").glob(f"*/{NAME}"))
+
+
+def built_for(device: Device, abis: Sequence[str]) -> Path | None:
+    """Of the builds that suit the device, one for 64 bits if there is one."""
+    ranked = sorted(built(), key=lambda runner: "64" not in runner.parent.name)
+    return next((runner for runner in ranked if not misfit(runner, device, abis)), None)
+
+
+def is_ours(runner: Path) -> bool:
+    """Its name is in the binary, and so in a script that wraps it or beside that."""
+    return any(mentions(file, NAME.encode()) for file in with_companions(runner))
+
+
+def build(sources: Sequence[Path], abi: str | None, output: Path | None) -> Path:
+    """Returns the runner. The library for its processor, if `sources` have it, is put beside it."""
+    android = abi is not None or any(source.suffix == ".aar" for source in sources)
+    compiler = _compiler(abi or "arm64-v8a", android)
+    with tempfile.TemporaryDirectory(prefix="layerscope-") as scratch:
+        folders = [_unpacked(one, Path(scratch, str(place))) for place, one in enumerate(sources)]
+        program = Path(scratch, NAME)
+        elf = _compile(compiler, _header(folders, sources).parent, program)
+        folder = output or cache_folder("runners") / elf.platform
+        _install(program, _library(folders, elf), folder)
+    return folder / NAME
+
+
+def _compiler(abi: str, android: bool) -> list[str]:
+    """The NDK's for Android; else, or without an NDK, the one that CC names."""
+    if abi not in ABIS:
+        raise LayerscopeError(f"'{abi}' is not an Android ABI. Use one of: {', '.join(ABIS)}.")
+    ndk = next(filter(None, map(os.environ.get, _NDK_VARIABLES)), None)
+    named = shlex.split(os.environ.get("CC", ""))
+    if ndk and (android or not named):
+        clangs = Path(ndk).expanduser().glob("toolchains/llvm/prebuilt/*/bin/clang*")
+        if clang := next((file for file in clangs if file.name in ("clang", "clang.exe")), None):
+            return [str(clang), f"--target={ABIS[abi]}"]
+        raise LayerscopeError(
+            f"{ndk} is not an Android NDK: it has no toolchains/llvm. Set ANDROID_NDK to the "
+            "folder of NDK r19 or later."
+        )
+    if android and not named:
+        raise LayerscopeError(
+            "A runner for Android needs the NDK. Set ANDROID_NDK to its folder, or CC to its clang."
+        )
+    compiler = named or ["cc"]
+    if not shutil.which(compiler[0]):
+        raise LayerscopeError(
+            f"The compiler {compiler[0]} is not on PATH. Install it, or name another with CC."
+        )
+    return compiler
+
+
+def _unpacked(source: Path, folder: Path) -> Path:
+    if source.is_dir():
+        return source
+    try:
+        with zipfile.ZipFile(existing_file(source, "ONNX Runtime package")) as archive:
+            wanted = rf"\.(h|inc)$|(^|/){_LIBRARY_NAME}$"
+            archive.extractall(folder, [n for n in archive.namelist() if re.search(wanted, n)])
+    except zipfile.BadZipFile:
+        raise LayerscopeError(
+            f"{source} is neither an AAR nor a wheel. Unpack it and give the folder."
+        ) from None
+    return folder
+
+
+def _header(folders: Iterable[Path], sources: Sequence[Path]) -> Path:
+    for folder in folders:
+        if header := min(folder.rglob(_HEADER), default=None):
+            return header
+    raise LayerscopeError(
+        f"There is no {_HEADER} in {', '.join(map(str, sources))}. Give the onnxruntime-android "
+        "AAR, or the folder of a release of ONNX Runtime; a wheel has only the library."
+    )
+
+
+def _library(folders: Sequence[Path], program: Elf) -> Path | None:
+    """From the last source that has one for the program's processor."""
+    for folder in reversed(folders):
+        for file in sorted(folder.rglob(f"{LIBRARY}*")):
+            named = re.fullmatch(_LIBRARY_NAME, file.name) and file.is_file()
+            if named and (elf := elf_of(head_of(file))) and elf.machine == program.machine:
+                return file
+    return None
+
+
+def _compile(compiler: Sequence[str], headers: Path, program: Path) -> Elf:
+    progress.step(f"Compiling {NAME}")
+    flags = ["-std=c11", "-O2", "-fPIE", "-pie", f"-I{headers}", "-o", str(program)]
+    reply, complaint = run_client([*compiler, *flags, str(SOURCE), "-ldl"], _COMPILING_S)
+    if reply.status or not program.exists():
+        raise RunError(
+            f"{compiler[0]} could not build the runner{quoted(complaint)}. "
+            "Check that the compiler has its C library, and that the headers are complete."
+        )
+    if (elf := elf_of(head_of(program))) is None:
+        raise LayerscopeError(
+            f"{compiler[0]} builds for neither Linux nor Android. Set ANDROID_NDK, or set CC to a "
+            "cross-compiler such as aarch64-linux-gnu-gcc."
+        )
+    return elf
+
+
+def _install(program: Path, library: Path | None, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LayerscopeError(
+            f"Can't create the folder {folder}: {error.strerror}. Choose another."
+        ) from error
+    for file, name in ((library, LIBRARY), (program, NAME)):
+        if file:
+            with atomic_file(folder / name) as partial:
+                shutil.copy(file, partial)

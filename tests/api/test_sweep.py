@@ -1,0 +1,135 @@
+import json
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torchvision
+from distributed import LocalCluster
+
+import layerscope
+from layerscope._measure.sweep.models import expanded
+from tests.models import endless, products
+
+# Each build leaves a line in a log, and the second waits for a file: a sweep can be caught midway.
+FACTORY = """
+import os, time
+from tests.models import products
+
+def build():
+    name = os.path.basename(__file__)
+    with open("log", "a") as log:
+        print(name, time.time(), file=log)
+    while name == "b.py" and os.path.exists("hold"):
+        time.sleep(0.05)
+    if os.path.exists("linger"):
+        time.sleep(2)
+        with open("log", "a") as log:
+            print(name, time.time(), file=log)
+    if name == "crash.py":
+        os.abort()
+    import onnx
+    return onnx.load(products(name + ".onnx"))
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, request):
+    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
+    monkeypatch.chdir(tmp_path)
+    for name in ("a", "b", "c", "crash"):
+        (tmp_path / f"{name}.py").write_text(FACTORY)
+    for width in (8, 16, 32):
+        products(tmp_path / f"w{width:02}.onnx", width=width)
+    return tmp_path
+
+
+def built(folder):
+    log = folder / "log"
+    return [line.split()[0] for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def test_patterns_and_lists(folder):
+    (folder / "list.txt").write_bytes("\ufeff# models\r\nw08.onnx\r\n\r\nw*.onnx\r\n".encode())
+    assert expanded(["@list.txt"]) == ["w08.onnx", "w16.onnx", "w32.onnx"]
+    assert expanded(["[ab].py:build"]) == ["a.py:build", "b.py:build"]
+    assert expanded(["torchvision:resnet?4"]) == ["torchvision:resnet34"]
+    classifiers = torchvision.models.list_models(torchvision.models)
+    assert expanded(["torchvision:classification/*"]) == [f"torchvision:{n}" for n in classifiers]
+    with pytest.raises(layerscope.LayerscopeError, match="No model matches"):
+        expanded(["none/*.onnx"])
+
+
+def test_a_failing_model_is_one_row(folder, cli):
+    done = cli("sweep", "crash.py:build", "w*.onnx", "gone.onnx", "-j", 1, "--format", "json")
+    assert done.returncode == 3
+    crashed, *counted, gone = json.loads(done.stdout)["models"]
+    assert [model["totals"]["macs"] for model in counted] == [2 * w * w for w in (8, 16, 32)]
+    assert "SIGABRT" in crashed["error"]
+    assert "does not exist" in gone["error"]
+    assert gone["totals"]["macs"] is None
+
+
+def test_a_killed_sweep_repeats_no_finished_model(folder, cli):
+    (folder / "hold").touch()
+    arguments = ["sweep", "[abc].py:build", "-j", "1", "--format", "json"]
+    sweep = subprocess.Popen([sys.executable, "-m", "layerscope", *arguments])
+    store, deadline = os.path.join(os.environ["LAYERSCOPE_CACHE"], "sweeps"), time.time() + 120
+    while not (built(folder) == ["a.py", "b.py"] and os.listdir(store)) and time.time() < deadline:
+        time.sleep(0.05)
+    children = psutil.Process(sweep.pid).children(recursive=True)
+    sweep.kill()
+    sweep.wait()
+    _, alive = psutil.wait_procs(children, timeout=5)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    (folder / "hold").unlink()
+    report = json.loads(cli(*arguments).stdout)
+    assert built(folder) == ["a.py", "b.py", "b.py", "c.py"]
+    assert [model["totals"]["macs"] for model in report["models"]] == [2 * 64 * 64] * 3
+    assert os.listdir(store) == []
+
+
+def test_a_store_is_reused_until_the_model_or_the_request_changes(folder):
+    def macs(input=None):
+        report = layerscope.sweep("m.onnx", input, store="kept")
+        return report.totals.macs, bool(report.notes)
+
+    products(folder / "m.onnx", batch="N")
+    assert [macs(), macs(), macs("2x64")] == [(8192, False), (8192, True), (16384, False)]
+    products(folder / "m.onnx", width=8)
+    assert macs() == (128, False)
+    assert {layerscope.load(path).models[0].name for path in (folder / "kept").iterdir()} == {
+        "m.onnx"
+    }
+
+
+def test_bench_rows_have_their_macs(folder):
+    endless(folder / "slow.onnx")
+    report = layerscope.sweep(["w08.onnx", "slow.onnx"], command="bench", runs=3, timeout=4)
+    frame = report.to_dataframe().set_index("model")
+    assert frame.macs["w08.onnx"] == 128
+    assert frame.median_us["w08.onnx"] > 0
+    assert "Timed out" in frame.error["slow.onnx"]
+
+
+def test_flags_that_would_fail_every_model_are_refused_once(folder):
+    for options in ({"runtime": "torch"}, {"command": "bench", "runtime": "nope"}, {"jobs": 0}):
+        with pytest.raises(layerscope.LayerscopeError):
+            layerscope.sweep("[abc].py:build", **options)
+    assert built(folder) == []
+
+
+def test_on_a_real_cluster_timed_jobs_never_overlap(folder):
+    settings = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    with LocalCluster(host="127.0.0.1", **settings) as cluster:
+        address = cluster.scheduler_address
+        counted = layerscope.sweep(["w*.onnx", "crash.py:build"], scheduler=address)
+        (folder / "log").unlink()
+        (folder / "linger").touch()
+        timed = layerscope.sweep("[ac].py:build", command="bench", runs=5, scheduler=address)
+    assert [model.totals.macs for model in counted.models] == [128, 512, 2048, None]
+    assert [len(run.samples_us) for run in timed.runs] == [5, 5]
+    first, second, third, fourth = built(folder)  # a line at the start and end of each build
+    assert (first, third) == (second, fourth)
