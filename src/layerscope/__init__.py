@@ -8,7 +8,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from layerscope._base.errors import LayerscopeError
-from layerscope._base.gc import collector_paused
+from layerscope._base.gc import pause_gc
 
 if TYPE_CHECKING:
     from layerscope._analysis.cost import register_cost
@@ -52,7 +52,7 @@ def __getattr__(name: str) -> Any:
     """Import each function on first use, so that a command pays only for what it runs."""
     if name not in __all__:
         raise AttributeError(f"module 'layerscope' has no attribute {name!r}")
-    with collector_paused():
+    with pause_gc():
         home = importlib.import_module(f"layerscope.{_HOMES.get(name, f'_api.{name}')}")
     return globals().setdefault(name, getattr(home, name))
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import layerscope
 from layerscope._analysis.chips import find_chip
-from layerscope._analysis.findings import Case, findings
-from layerscope._analysis.kernels import with_functions
+from layerscope._analysis.findings import RunContext, collect_findings
+from layerscope._analysis.kernels import mark_activations
 from layerscope._analysis.verdict import verdict
 from layerscope._logs.kinds import classify, is_inserted
 from layerscope._records import Kernel, Latency, Roofline, Run
@@ -24,7 +24,9 @@ def kernel(op, us, **more):
 
 
 def found_in(runtime, *kernels, **fields):
-    return findings(Case(Run("net", runtime, kernels=with_functions(kernels, None), **fields), 0))
+    return collect_findings(
+        RunContext(Run("net", runtime, kernels=mark_activations(kernels, None), **fields), 0)
+    )
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def test_a_squeeze_and_excitation_gate_is_no_silu(gate, function):
     full = (1, 8, 4, 4)
     sigmoid = kernel("Sigmoid", 1, output_shapes=(gate,))
     product = kernel("Mul", 1, input_shapes=(full, gate), output_shapes=(full,))
-    assert with_functions([sigmoid, product], None)[1].function == function
+    assert mark_activations([sigmoid, product], None)[1].function == function
 
 
 def test_a_fused_silu_is_named_without_a_promise(of_rows):
@@ -214,8 +216,8 @@ KERNELS = st.builds(
 )
 def test_findings_are_ranked_and_never_promise_more_than_there_is(kernels, runtime, total, cut):
     run = Run("net", runtime, precision="float16", reported_total_us=total, partial=cut)
-    run = replace(run, kernels=with_functions(kernels, None))
-    found = findings(Case(run, 0, chip=find_chip("rk3588")))
+    run = replace(run, kernels=mark_activations(kernels, None))
+    found = collect_findings(RunContext(run, 0, chip=find_chip("rk3588")))
     savings = [finding.max_saving_us or 0 for finding in found]
     assert savings == sorted(savings, reverse=True) and verdict(run, found)
     assert all(0 <= saving <= (total or run.kernel_sum_us or 0) for saving in savings)

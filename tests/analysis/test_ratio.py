@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from layerscope._analysis.ratio import latency_ratio, merged
+from layerscope._analysis.ratio import latency_ratio, merge_runs
 from tests.clock import ROUNDS, fake_run
 
 TRIALS = 200
@@ -60,7 +60,7 @@ def test_one_sample_each_supports_no_small_claim():
 def test_merging_keeps_every_sample_and_any_failure():
     random = np.random.default_rng(0)
     runs = [fake_run(random, time) for time in (100, 200, 300)]
-    whole = merged(runs)
+    whole = merge_runs(runs)
     assert whole.samples_us == runs[0].samples_us + runs[1].samples_us + runs[2].samples_us
     assert whole.latency_us.median == pytest.approx(np.median(whole.samples_us))
-    assert merged([*runs, fake_run(random, "crashed")]).error == "crashed"
+    assert merge_runs([*runs, fake_run(random, "crashed")]).error == "crashed"

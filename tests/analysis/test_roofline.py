@@ -7,8 +7,8 @@ import pytest
 
 import layerscope
 from layerscope import LayerscopeError
-from layerscope._analysis.chips import Chip, find_chip, listed_chips
-from layerscope._analysis.roofline import Work, held_against, raised_to, roofline_of
+from layerscope._analysis.chips import Chip, find_chip, list_chips
+from layerscope._analysis.roofline import Work, apply_roofline, build_roofline, raise_peaks_to_run
 from layerscope._base.errors import RunError
 from layerscope._measure import peaks
 from layerscope._onnx.demo_network import demo_network
@@ -55,7 +55,9 @@ def test_each_kernel_gets_its_limit_and_its_share_of_that_peak():
         Kernel("exp", None, "activation", 4000, macs=0, bytes_moved=4000),
         Kernel("cached", None, "copy", 100, output_shapes=((10**4,),), dtype="float32"),
     )
-    run = held_against(Run("m", "r", kernels=kernels), roofline_of(CHIP, "float32", Work(10**6)))
+    run = apply_roofline(
+        Run("m", "r", kernels=kernels), build_roofline(CHIP, "float32", Work(10**6))
+    )
     assert [k.bound for k in run.kernels] == ["compute", "memory", "overhead", "compute", "memory"]
     assert [k.efficiency for k in run.kernels] == pytest.approx([0.5, 0.25, 0.01, 0.01, 1])
     assert run.roofline.distance == pytest.approx(12_110 / 2000)
@@ -64,8 +66,8 @@ def test_each_kernel_gets_its_limit_and_its_share_of_that_peak():
 @pytest.mark.parametrize("work", [Work(10**7), Work(1, (Tensor("w", (10**6,), "float32"),))])
 def test_a_measured_peak_never_puts_the_bound_above_a_real_time(work):
     run = Run("m", "r", latency_us=Latency.of([1000, 1500, 2000]))
-    chip, notes = raised_to(CHIP, "float32", work, run)
-    roofline = held_against(run, roofline_of(chip, "float32", work)).roofline
+    chip, notes = raise_peaks_to_run(CHIP, "float32", work, run)
+    roofline = apply_roofline(run, build_roofline(chip, "float32", work)).roofline
     assert roofline.min_latency_us <= 1000 and roofline.distance == pytest.approx(1.5)
     assert len(notes) == 1
 
@@ -90,7 +92,7 @@ def test_the_shapes_in_an_rknn_log_give_its_macs(tmp_path):
 
 
 def test_every_listed_rate_has_a_source():
-    assert all(c.source != "chips.toml" for c in listed_chips() if c.flops_per_s or c.bytes_per_s)
+    assert all(c.source != "chips.toml" for c in list_chips() if c.flops_per_s or c.bytes_per_s)
 
 
 def test_a_user_adds_and_overrides_chips(tmp_path, monkeypatch):
@@ -165,7 +167,7 @@ def test_peaks_are_remembered_for_each_setting_and_briefly_if_noisy(tmp_path, mo
 
     def measured(threads):
         run = Run("m", "onnxruntime", threads=threads)
-        return peaks.measured_chip(run, Target("onnxruntime"), "float32")
+        return peaks.measure_peaks(run, Target("onnxruntime"), "float32")
 
     assert measured(1) == measured(1) and len(calls) == 2
     assert measured(1).flops_per_s["float32"] == pytest.approx(2 * 768**3 / 0.001)

@@ -8,7 +8,7 @@ import layerscope
 from layerscope import LayerscopeError, Report
 from layerscope._api import compare as api
 from layerscope._cli.output import exit_status
-from layerscope._measure.latency import Measured
+from layerscope._measure.latency import Measurement
 from layerscope._records import Change, Kernel, Model, Run, Totals, Uncounted
 from tests.analysis.parts import ncnn_log
 from tests.clock import fake_run
@@ -41,12 +41,12 @@ def compare(tmp_path, monkeypatch):
 
         def timed(jobs, schedule):
             return [
-                [Measured(fake_run(random, time, job.loaded.name, noise)) for _ in range(4)]
+                [Measurement(fake_run(random, time, job.loaded.name, noise)) for _ in range(4)]
                 for job, time in zip(jobs, (100, 100 * ratio), strict=True)
             ]
 
-        monkeypatch.setattr(api, "side_by_side", timed)
-        monkeypatch.setattr(api, "source_outputs", outputs)
+        monkeypatch.setattr(api, "measure_side_by_side", timed)
+        monkeypatch.setattr(api, "reference_outputs", outputs)
         given = {"a.onnx": a, "b.onnx": b}
         paths = [
             saved(m, tmp_path / n) if hasattr(m, "opset_import") else m for n, m in given.items()

@@ -10,7 +10,7 @@ import torchvision
 from distributed import LocalCluster
 
 import layerscope
-from layerscope._measure.sweep.models import expanded
+from layerscope._measure.sweep.models import expand_model_names
 from tests.models import endless, products
 
 # Each build leaves a line in a log, and the second waits for a file: a sweep can be caught midway.
@@ -53,13 +53,15 @@ def built(folder):
 
 def test_patterns_and_lists(folder):
     (folder / "list.txt").write_bytes("\ufeff# models\r\nw08.onnx\r\n\r\nw*.onnx\r\n".encode())
-    assert expanded(["@list.txt"]) == ["w08.onnx", "w16.onnx", "w32.onnx"]
-    assert expanded(["[ab].py:build"]) == ["a.py:build", "b.py:build"]
-    assert expanded(["torchvision:resnet?4"]) == ["torchvision:resnet34"]
+    assert expand_model_names(["@list.txt"]) == ["w08.onnx", "w16.onnx", "w32.onnx"]
+    assert expand_model_names(["[ab].py:build"]) == ["a.py:build", "b.py:build"]
+    assert expand_model_names(["torchvision:resnet?4"]) == ["torchvision:resnet34"]
     classifiers = torchvision.models.list_models(torchvision.models)
-    assert expanded(["torchvision:classification/*"]) == [f"torchvision:{n}" for n in classifiers]
+    assert expand_model_names(["torchvision:classification/*"]) == [
+        f"torchvision:{n}" for n in classifiers
+    ]
     with pytest.raises(layerscope.LayerscopeError, match="No model matches"):
-        expanded(["none/*.onnx"])
+        expand_model_names(["none/*.onnx"])
 
 
 def test_a_failing_model_is_one_row(folder, cli):

@@ -9,7 +9,7 @@ from paddle.static import InputSpec  # noqa: E402
 from paddle.vision import models  # noqa: E402
 
 from layerscope.compat.paddle import flops, summary  # noqa: E402
-from tests.readers.paddle import nets
+from tests.readers.paddle import nets  # noqa: E402
 
 
 class Pair(nn.Layer):

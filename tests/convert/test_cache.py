@@ -25,7 +25,7 @@ def convert(tmp_path):
             (folder / "model").write_bytes(b"x" * 1000)
             return {"build": convert.builds}
 
-        folder, facts = cache.cached(parts, tmp_path, build)
+        folder, facts = cache.build_cached(parts, tmp_path, build)
         assert (folder / "model").read_bytes() == b"x" * 1000
         return facts["build"]
 
@@ -78,7 +78,7 @@ def test_a_failed_build_leaves_no_entry(entries, tmp_path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        cache.cached(["a"], tmp_path, build)
+        cache.build_cached(["a"], tmp_path, build)
     assert entries() == []
 
 

@@ -28,7 +28,7 @@ def test_any_name_and_any_bytes_cross_the_link(device, tmp_path, home):
     file = tmp_path / "-a 'b' \"c\"; $(touch d) `e` * \\ 模型\n.bin"
     file.write_bytes(bytes(range(256)) + b"\r\n@layerscope-end 1\n")
     with closing(Workspace(connect(device))) as workspace:
-        (path,) = workspace.send(uploads.as_named([file]))
+        (path,) = workspace.send(uploads.name_uploads([file]))
         workspace.device.pull(path, tmp_path / "back")
         said = workspace.run(["printf", "%s|", file.name, ""], 60)
     assert (tmp_path / "back").read_bytes() == file.read_bytes()

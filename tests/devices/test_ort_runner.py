@@ -13,7 +13,7 @@ import pytest
 import layerscope
 from layerscope import _readers, _runtimes
 from layerscope._api.build_runner import build_runner
-from layerscope._measure.latency import opened
+from layerscope._measure.latency import open_session
 from layerscope._request import Source, Target, parse_inputs
 from tests.devices.parts import need, parsed, run_folders, script
 
@@ -26,7 +26,7 @@ EM_AARCH64 = (183).to_bytes(2, "little")
 def outputs_of(model, feeds, runner, folder, device="cpu"):
     loaded = _readers.load(Source(model, parse_inputs(feeds)), run=True)
     job = _runtimes.prepare(loaded, Target("onnxruntime", device, runner=runner), folder)
-    with opened(job) as subject:
+    with open_session(job) as subject:
         return subject.outputs()
 
 

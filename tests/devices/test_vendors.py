@@ -9,11 +9,11 @@ import pytest
 
 import layerscope
 from layerscope._base.errors import LayerscopeError
-from layerscope._measure.latency import measure, opened
-from layerscope._measure.output_checks import checked_run
+from layerscope._measure.latency import measure, open_session
+from layerscope._measure.output_checks import check_conversion
 from layerscope._records import Latency
 from layerscope._request import Schedule, Target
-from layerscope._sessions.remote import checked_runner
+from layerscope._sessions.remote import find_runner
 from tests.devices.parts import calls, job_for, need, parsed, run_folders, run_of, script, stand_in
 from tests.runtimes.models import Deceiving
 
@@ -96,7 +96,7 @@ def test_benchmark_model_times_the_whole_and_each_layer(device, tmp_path):
     assert run.latency_us == Latency(mean=10_000, min=9_000, max=12_000)
     assert (run.load_us, run.first_run_us) == (7_500, 50_000)
     assert not any("profiling" in word for call in calls(tmp_path) for word in call["words"])
-    with opened(job) as subject:
+    with open_session(job) as subject:
         kernels = subject.kernels(3)["kernels"]
     assert [(one.op, one.time_us) for one in kernels] == [("CONV_2D", 7_500), ("SOFTMAX", 2_500)]
 
@@ -128,7 +128,7 @@ def test_a_torch_model_is_converted_and_timed_on_the_phone(cli, tmp_path):
 
 def test_a_program_with_no_layer_times_gives_no_kernels(tmp_path):
     job = job_for(tmp_path, "executorch", "cpu", stand_in(tmp_path, "executor_runner"))
-    with opened(job) as subject:
+    with open_session(job) as subject:
         assert subject.kernels(3) == {"kernels": ()}
 
 
@@ -150,7 +150,7 @@ def test_perf_test_gets_real_inputs_where_sizes_are_free(tmp_path):
 def test_a_conversion_that_cannot_be_checked_is_warned_of(tmp_path):
     job = job_for(tmp_path, "ncnn", "cpu", stand_in(tmp_path, "benchncnn"))
     job = replace(job, converted=True)
-    run, checks = checked_run(job, measure([job], Schedule(runs=2))[0], tmp_path)
+    run, checks = check_conversion(job, measure([job], Schedule(runs=2))[0], tmp_path)
     assert not checks and any("not checked" in warning for warning in run.warnings)
 
 
@@ -194,7 +194,7 @@ def test_a_binary_brings_only_the_libraries_that_it_needs(device, tmp_path, home
 def test_a_folder_serves_each_runtime_its_own_runner(tmp_path):
     runners = {"ncnn": "benchncnn", "litert": "benchmark_model"}
     for runtime, name in runners.items():
-        assert stand_in(tmp_path, name) == checked_runner(Target(runtime, runner=tmp_path))
+        assert stand_in(tmp_path, name) == find_runner(Target(runtime, runner=tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -208,5 +208,5 @@ def test_a_folder_serves_each_runtime_its_own_runner(tmp_path):
 )
 def test_a_bad_runner_is_bad_input(target, message):
     with pytest.raises(LayerscopeError, match=message) as caught:
-        checked_runner(target)
+        find_runner(target)
     assert caught.value.exit_status == 2

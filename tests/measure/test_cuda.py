@@ -15,7 +15,7 @@ from layerscope._readers.pytorch.state import preserved_globals
 from layerscope._request import Source
 from layerscope._runtimes.torch.kernels import timed_kernels
 from layerscope._worker.adapters.onnxruntime import bound_run
-from layerscope._worker.adapters.torch import placed
+from layerscope._worker.adapters.torch import place_on_device
 from tests.models import save_model
 
 ELSEWHERE = torch.device("meta")
@@ -23,13 +23,13 @@ ELSEWHERE = torch.device("meta")
 
 def test_a_pruned_module_is_copied_to_the_device():
     layer = prune.identity(nn.Linear(4, 4), "weight")
-    copy, _, _ = placed((layer, (), {}), ELSEWHERE)
+    copy, _, _ = place_on_device((layer, (), {}), ELSEWHERE)
     assert (copy.weight_orig.device, layer.weight_orig.device.type) == (ELSEWHERE, "cpu")
 
 
 def test_a_tensor_given_twice_stays_one_on_the_device():
     x = torch.ones(1, 4)
-    _, (query, key), named = placed((nn.Identity(), (x, x), {"value": x}), ELSEWHERE)
+    _, (query, key), named = place_on_device((nn.Identity(), (x, x), {"value": x}), ELSEWHERE)
     assert query is key is named["value"]
     assert query.device == ELSEWHERE
 

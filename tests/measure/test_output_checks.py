@@ -11,7 +11,7 @@ import torch
 import layerscope
 from layerscope import _readers
 from layerscope._analysis.outputs.comparison import outputs_check
-from layerscope._measure.output_checks import judged, source_outputs
+from layerscope._measure.output_checks import check_outputs, reference_outputs
 from layerscope._request import Source
 
 BOXES = np.random.default_rng(0).uniform(0, 320, (6, 4)).astype("float32")
@@ -32,7 +32,7 @@ class Calling(torch.nn.Module):
 
 def verdict(expected, actual, function=lambda x: x.topk(2)):
     source = _readers.load(Source.of(Calling(function), (1, 4), {}), run=True)
-    checks, warnings = judged("m", source, expected, actual, "float32", Path())
+    checks, warnings = check_outputs("m", source, expected, actual, "float32", Path())
     return [check.passed for check in checks], " ".join(warnings)
 
 
@@ -103,8 +103,8 @@ def test_zeros_agree_with_a_warning():
 def test_a_signal_that_random_weights_let_fade_is_warned_of(gain, warned, tmp_path):
     source = _readers.load(Source.of(Calling(lambda x: gain * x + 1), (1, 4), {}), run=True)
     source = replace(source, random_weights=True)
-    outputs = source_outputs(source, tmp_path)
-    _, warnings = judged("m", source, outputs, outputs, "float32", tmp_path)
+    outputs = reference_outputs(source, tmp_path)
+    _, warnings = check_outputs("m", source, outputs, outputs, "float32", tmp_path)
     assert any("hardly depend" in warning for warning in warnings) is warned
 
 

@@ -3,7 +3,7 @@ import pytest
 
 import layerscope
 from layerscope._api import optimize as api
-from layerscope._measure.latency import Measured
+from layerscope._measure.latency import Measurement
 from layerscope._optimizer import candidates
 from layerscope._optimizer.sandbox import Sandbox
 from tests.clock import fake_run
@@ -32,11 +32,11 @@ def clock(monkeypatch):
         return [[measured(job) for _ in range(processes)] for job in jobs]
 
     def measured(job):
-        return Measured(fake_run(random, timed.cost(op_types(job.files[0])), job.loaded.name))
+        return Measurement(fake_run(random, timed.cost(op_types(job.files[0])), job.loaded.name))
 
     random = np.random.default_rng(0)
     timed.cost = lambda ops: 1000
-    monkeypatch.setattr(api, "side_by_side", timed)
+    monkeypatch.setattr(api, "measure_side_by_side", timed)
     return timed
 
 

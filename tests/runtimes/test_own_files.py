@@ -9,7 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 import layerscope
 from layerscope import _readers, _runtimes
-from layerscope._measure.latency import opened
+from layerscope._measure.latency import open_session
 from layerscope._request import Source, Target, parse_inputs
 from tests.runtimes import models
 
@@ -85,7 +85,7 @@ def test_it_runs_on_its_own_runtime_with_the_inputs_that_it_declares(make, tmp_p
 def test_it_computes_on_the_users_values(make, tmp_path):
     loaded = _readers.load(Source(make(tmp_path), parse_inputs({"x": X})), run=True)
     job = _runtimes.prepare(loaded, Target(_runtimes.own_runtime(loaded)), tmp_path)
-    with opened(job) as subject:
+    with open_session(job) as subject:
         np.testing.assert_allclose(subject.outputs()[0], X @ WEIGHT.T, rtol=1e-2)
 
 

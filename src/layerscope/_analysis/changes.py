@@ -28,7 +28,7 @@ class Side(NamedTuple):
     run: Run | None = None
 
 
-def compared(a: Side, b: Side, latency: Ratio | None) -> Comparison:
+def build_comparison(a: Side, b: Side, latency: Ratio | None) -> Comparison:
     before, after = _figures(a), _figures(b)
     if before["latency_us"] and after["latency_us"]:
         del before["kernel_sum_us"]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from layerscope._base.errors import LayerscopeError, describe
-from layerscope._base.files import PathLike, existing_file
+from layerscope._base.files import PathLike, check_input_file
 
 USER_TABLE = "LAYERSCOPE_CHIPS"
 MAX_TABLE_BYTES = 1_000_000
@@ -44,7 +44,7 @@ def as_precision(dtype: str | None) -> str | None:
     return _SPELLINGS.get(str(dtype).strip().lower())
 
 
-def precision_named(text: str | None) -> str | None:
+def parse_precision(text: str | None) -> str | None:
     if text is not None and as_precision(text) is None:
         raise LayerscopeError(
             f"'{text}' is not a precision. Use int4, int8, int16, fp8, fp16, bf16 or fp32."
@@ -52,12 +52,12 @@ def precision_named(text: str | None) -> str | None:
     return as_precision(text)
 
 
-def listed_chip(name: str) -> Chip | None:
+def lookup_chip(name: str) -> Chip | None:
     """Case and punctuation don't matter. The user's table comes first."""
-    return next((chip for chip in listed_chips() if _key(name) in _keys(chip)), None)
+    return next((chip for chip in list_chips() if _key(name) in _keys(chip)), None)
 
 
-def listed_chips() -> list[Chip]:
+def list_chips() -> list[Chip]:
     own = os.environ.get(USER_TABLE)
     return [*(_read(own) if own else ()), *_read(Path(__file__).with_suffix(".toml"))]
 
@@ -65,10 +65,10 @@ def listed_chips() -> list[Chip]:
 def find_chip(name: PathLike) -> Chip:
     """A listed chip, or the one chip in a file."""
     text = os.fspath(name)
-    if chip := listed_chip(text):
+    if chip := lookup_chip(text):
         return chip
     if not (text.endswith(".toml") or os.path.isfile(text)):
-        names = ", ".join(dict.fromkeys(chip.name for chip in listed_chips()))
+        names = ", ".join(dict.fromkeys(chip.name for chip in list_chips()))
         raise LayerscopeError(
             f"No chip is called '{text}'. Use one of {names}; or put your chip's rates in a "
             f"TOML file and give its path. {_EXAMPLE}"
@@ -93,7 +93,7 @@ def _keys(chip: Chip) -> set[str]:
 def _read(path: PathLike) -> list[Chip]:
     import tomllib
 
-    file = existing_file(path, "chip table", max_bytes=MAX_TABLE_BYTES)
+    file = check_input_file(path, "chip table", max_bytes=MAX_TABLE_BYTES)
     try:
         table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
         return [_chip(name, entry, file) for name, entry in table.items()]

@@ -14,7 +14,7 @@ from layerscope._records import CONTRACTIONS, Graph, Kernel, Run
 NEARLY_ALL = 0.95
 
 
-def with_own_costs(run: Run) -> Run:
+def add_logged_costs(run: Run) -> Run:
     """RKNN's rows list their weights' shapes, which give MACs, and say what limits them."""
     if not run.runtime.startswith("rknn"):
         return run
@@ -62,7 +62,7 @@ def figure(kernel: Kernel, detail: str) -> float:
     return 0.0 if value is None or isinstance(value, str) else value
 
 
-def own_macs(run: Run) -> int | None:
+def sum_kernel_macs(run: Run) -> int | None:
     """The model's MACs, where the rows are whole and nearly all products have theirs."""
     products = [kernel for kernel in run.kernels if kernel.kind in CONTRACTIONS]
     weights = [(kernel.time_us or kernel.cycles or 0, kernel.macs or 0) for kernel in products]
@@ -72,7 +72,7 @@ def own_macs(run: Run) -> int | None:
     return sum(macs for _, macs in weights)
 
 
-def with_functions(kernels: Sequence[Kernel], graph: Graph | None) -> tuple[Kernel, ...]:
+def mark_activations(kernels: Sequence[Kernel], graph: Graph | None) -> tuple[Kernel, ...]:
     """Marks the kernels that are the parts of a Mish or a SiLU, by the graph or by their order."""
     functions = dict(_in_sequence(kernels))
     if graph:
@@ -125,7 +125,7 @@ def _gates_itself(sigmoid: Kernel, product: Kernel) -> bool:
     return bool(sigmoid.output_shapes) and len(product.input_shapes) == 2 and len(shapes) == 1
 
 
-def as_kernels(graph: Graph) -> tuple[Kernel, ...]:
+def kernels_from_graph(graph: Graph) -> tuple[Kernel, ...]:
     """A kernel for each operator, with no time: what is known of a model before it runs."""
     return tuple(
         Kernel(
@@ -150,7 +150,7 @@ def weights_precision(graph: Graph) -> str:
     return max(elements, key=elements.__getitem__, default="float32")
 
 
-def output_reshapes(kernels: Sequence[Kernel]) -> set[int]:
+def find_output_reshapes(kernels: Sequence[Kernel]) -> set[int]:
     """RKNN 2 gives each output its shape back on the CPU, which is no fall-back."""
     pairs = enumerate(pairwise(kernel.op for kernel in kernels))
     return {number for number, ops in pairs if ops == ("Reshape", "OutputOperator")}

@@ -41,14 +41,14 @@ class _Tree:
             if levels < MAX_DEPTH:
                 parent = self.node(path.rpartition(".")[0] if above is None else above, levels + 1)
             if parent is None or len(parent.lineage) > MAX_DEPTH:
-                raise too_deep(path)
+                raise depth_error(path)
             node = self._nodes[path] = _Node(path, module)
             node.lineage = (*parent.lineage, node)
             parent.children.append(node)
         return node
 
 
-def too_deep(path: str) -> LayerscopeError:
+def depth_error(path: str) -> LayerscopeError:
     return LayerscopeError(
         f"Layers are nested more than {MAX_DEPTH} deep at {path[:80]}. "
         "Flatten the model or shorten its names."

@@ -7,7 +7,7 @@ from math import prod
 from layerscope._analysis.cost import cost, total_bytes, traffic
 from layerscope._analysis.layers import build_layers
 from layerscope._analysis.memory import live_bytes
-from layerscope._base.gc import collector_paused
+from layerscope._base.gc import pause_gc
 from layerscope._records import (
     Backward,
     DecodeStep,
@@ -27,7 +27,7 @@ OPTIMIZER_STATES = {"sgd": 0, "sgd_momentum": 1, "adam": 2}
 """Tensors that each optimiser keeps for a trainable parameter, in that parameter's dtype."""
 
 
-@collector_paused()
+@pause_gc()
 def analyse(graph: Graph, *, list_weights: bool = False) -> Model:
     live = live_bytes(graph)
     operators = tuple(map(_operator, graph.ops, live))

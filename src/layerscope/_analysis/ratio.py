@@ -48,7 +48,7 @@ def latency_ratio(a: Sequence[Run], b: Sequence[Run], *, in_turn: bool = True) -
     return Ratio(exp(centre), low, high, "no measurable difference")
 
 
-def doubts_of(ratio: Ratio | None) -> tuple[str, ...]:
+def ratio_warnings(ratio: Ratio | None) -> tuple[str, ...]:
     """A warning where "no measurable difference" could be mistaken for "as fast"."""
     if ratio is None or ratio.verdict != "no measurable difference" or ratio.high < _WIDE:
         return ()
@@ -91,7 +91,7 @@ def _error(values: Sequence[float]) -> float:
     return 1.2533 * deviation / sqrt(len(values)) * _student(len(values)) / _STUDENT[-1]
 
 
-def merged(runs: Sequence[Run]) -> Run:
+def merge_runs(runs: Sequence[Run]) -> Run:
     """One model's runs in several processes as one run. A failure in any is its failure."""
     if failed := next((run for run in runs if run.error), None):
         return failed

@@ -20,7 +20,7 @@ class Group:
     flops: int | None = None
 
 
-def grouped(kernels: Iterable[Kernel], key: Callable[[Kernel], str]) -> list[Group]:
+def group_kernels(kernels: Iterable[Kernel], key: Callable[[Kernel], str]) -> list[Group]:
     """The costliest group first."""
     members: dict[str, list[Kernel]] = defaultdict(list)
     for kernel in kernels:
@@ -41,7 +41,7 @@ def grouped(kernels: Iterable[Kernel], key: Callable[[Kernel], str]) -> list[Gro
 def by_kind(run: Run) -> list[Group]:
     """Activations stand apart by function. A log's own totals serve where rows are missing."""
     if not run.op_totals or (run.kernels and not run.partial):
-        return grouped(run.kernels, kind_label)
+        return group_kernels(run.kernels, kind_label)
     totals: dict[str, list[OpTotal]] = defaultdict(list)
     for total in run.op_totals:
         totals[kind_label(total)].append(total)
@@ -53,7 +53,7 @@ def by_kind(run: Run) -> list[Group]:
 
 def by_unit(run: Run) -> list[Group]:
     """Nothing where all ran in one place."""
-    groups = grouped(run.kernels, lambda kernel: kernel.unit or "not stated")
+    groups = group_kernels(run.kernels, lambda kernel: kernel.unit or "not stated")
     return groups if len(groups) > 1 else []
 
 

@@ -42,7 +42,7 @@ class Work(NamedTuple):
         return sum(bits) // 8
 
 
-def work_of(graph: Graph) -> Work:
+def count_work(graph: Graph) -> Work:
     """Activations may stay on the chip, and a look-up reads little of its table: neither counts."""
     products = [op for op in graph.ops if op.kind in CONTRACTIONS]
     weights = {t.base or t.name: t for op in products for t in op.inputs if t.role != "activation"}
@@ -50,7 +50,7 @@ def work_of(graph: Graph) -> Work:
     return Work(macs, (*weights.values(), *graph.inputs, *graph.outputs))
 
 
-def roofline_of(chip: Chip, precision: str | None, work: Work) -> Roofline:
+def build_roofline(chip: Chip, precision: str | None, work: Work) -> Roofline:
     compute, bandwidth = chip.flops_per_s.get(precision or ""), chip.bytes_per_s
     times = {
         "compute": _time_us(2 * (work.macs or 0), compute),
@@ -101,7 +101,7 @@ def whole_us(run: Run) -> float | None:
     return run.kernel_sum_us or sum(total.time_us for total in run.op_totals) or None
 
 
-def raised_to(chip: Chip, precision: str, work: Work, run: Run) -> tuple[Chip, list[str]]:
+def raise_peaks_to_run(chip: Chip, precision: str, work: Work, run: Run) -> tuple[Chip, list[str]]:
     """A measured peak is only the best rate seen so far, so a faster run replaces it."""
     shortest, notes = fastest_us(run), []
     if not shortest:
@@ -129,7 +129,7 @@ def _kernel_rates(kernels: Iterable[Kernel]) -> list[float]:
     return [2e6 * k.macs / k.time_us for k in kernels if k.macs and k.time_us and k.time_us >= 100]
 
 
-def held_against(run: Run, roofline: Roofline) -> Run:
+def apply_roofline(run: Run, roofline: Roofline) -> Run:
     """The run with its distance from the bound, and with what limits each kernel.
 
     A bound that the run beat is no bound: the chip, the precision or the MACs are wrong.

@@ -10,16 +10,16 @@ from typing import Any, Unpack
 from layerscope import _readers, _runtimes
 from layerscope._analysis.budget import Budget, parse_budget
 from layerscope._analysis.model import analyse
-from layerscope._api.limits import held_to
+from layerscope._api.limits import add_budget_checks
 from layerscope._api.report import Report
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._base.files import PathLike
-from layerscope._measure.latency import Measured, measure
-from layerscope._measure.output_checks import checked_run
-from layerscope._measure.trial_load import rehearse
+from layerscope._measure.latency import Measurement, measure
+from layerscope._measure.output_checks import check_conversion
+from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._records import NO_RUNTIME, Check, Model, Run
 from layerscope._request import Loaded, ModelOptions, Schedule, Source, Target, TargetOptions
-from layerscope._request.target import DEFAULT_TIMEOUT_S, several, several_counts
+from layerscope._request.target import DEFAULT_TIMEOUT_S, parse_counts, parse_list
 from layerscope._sessions.job import Job
 
 _OWN = ""  # stands for each model's own runtime
@@ -70,16 +70,16 @@ def bench(
         # Models are built in this process, so with others at stake their code is tried apart first.
         rehearsal = (timeout or DEFAULT_TIMEOUT_S) if len(given) > 1 else None
         for model, name in zip(given, _names(given), strict=True):
-            for size in several_counts("--batch", batch) or [0]:
+            for size in parse_counts("--batch", batch) or [0]:
                 source = replace(Source.of(model, input, options), batch=size or None)
                 plan.add(source, name, targets, rehearsal)
-        return held_to(plan.carry_out(schedule), limits)
+        return add_budget_checks(plan.carry_out(schedule), limits)
 
 
 def _targets(runtime: Any, device: Any, threads: Any, shared: TargetOptions) -> Iterator[Target]:
-    runtimes = [_runtimes.check_name(name) for name in several(runtime)] or [_OWN]
-    counts = several_counts("--threads", threads) or [0]
-    for name, place, count in product(runtimes, several(device) or ["cpu"], counts):
+    runtimes = [_runtimes.check_name(name) for name in parse_list(runtime)] or [_OWN]
+    counts = parse_counts("--threads", threads) or [0]
+    for name, place, count in product(runtimes, parse_list(device) or ["cpu"], counts):
         yield Target(name, place, count or None, **shared)
 
 
@@ -109,7 +109,7 @@ class _Plan:
     ) -> None:
         try:
             if rehearsal:
-                rehearse(source, rehearsal)
+                try_load_in_subprocess(source, rehearsal)
             loaded = _readers.load(source, run=True)
             loaded = replace(loaded, name=name or loaded.name)
         except LayerscopeError as error:
@@ -150,11 +150,11 @@ class _Plan:
                 with suppress(LayerscopeError):  # a time is not lost for want of a count
                     yield analyse(_readers.read(replace(loaded, notes=())))  # the runs have those
 
-    def _outcome(self, job: Job, measured: Measured) -> tuple[Run, tuple[Check, ...]]:
+    def _outcome(self, job: Job, measured: Measurement) -> tuple[Run, tuple[Check, ...]]:
         if measured.raised and _readers.can_read(job.loaded):
             try:  # where the inputs are at fault, the reader can say which and how
                 _readers.read(job.loaded)
             except LayerscopeError as error:
                 self._errors.append(error)
                 return replace(measured.run, error=str(error)), ()
-        return checked_run(job, measured, self._folder)
+        return check_conversion(job, measured, self._folder)

@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from layerscope._base.files import PathLike
-from layerscope._devices.binaries import elf_of, head_of
+from layerscope._devices.binaries import parse_elf, read_head
 from layerscope._sessions.runner_build import LIBRARY, build
 
 
@@ -21,6 +21,6 @@ def build_runner(
     """Compile the runner for ONNX Runtime. Without `output` it goes where `bench` finds it."""
     folder = Path(output).expanduser() if output else None
     runner = build([Path(source).expanduser() for source in sources], abi, folder)
-    elf, library = elf_of(head_of(runner)), runner.with_name(LIBRARY)
+    elf, library = parse_elf(read_head(runner)), runner.with_name(LIBRARY)
     assert elf
     return Built(runner, elf.platform, library if library.exists() else None)

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from layerscope import _readers, _runtimes
-from layerscope._analysis.changes import Side, compared, parse_regression, regression_checks
+from layerscope._analysis.changes import Side, build_comparison, parse_regression, regression_checks
 from layerscope._analysis.model import analyse
 from layerscope._analysis.outputs.comparison import TOLERANCES, difference, is_blank
-from layerscope._analysis.ratio import doubts_of, latency_ratio, merged
+from layerscope._analysis.ratio import latency_ratio, merge_runs, ratio_warnings
 from layerscope._api.compare_reports import compare_reports, is_report
 from layerscope._api.report import Report
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
-from layerscope._measure.model_pair import feeds_of, loaded_pair, same_values
-from layerscope._measure.output_checks import checked_run, judged, source_outputs
-from layerscope._measure.side_by_side import side_by_side
+from layerscope._measure.model_pair import load_pair, read_feeds, same_values
+from layerscope._measure.output_checks import check_conversion, check_outputs, reference_outputs
+from layerscope._measure.side_by_side import measure_side_by_side
 from layerscope._records import Model
 from layerscope._request import Array, Loaded, ModelOptions, Schedule, Source, Target
 from layerscope._sessions.job import Job
@@ -57,7 +57,7 @@ def compare(
                 "and the flags for measuring, or give the two models."
             )
         return compare_reports(a, b, limits)
-    pair = loaded_pair(Source.of(a, input, options), Source.of(b, input, options))
+    pair = load_pair(Source.of(a, input, options), Source.of(b, input, options))
     with tempfile.TemporaryDirectory(prefix="layerscope-") as name:
         folder = Path(name)
         targets = [replace(target, runtime=named or _runtimes.own_runtime(one)) for one in pair]
@@ -72,10 +72,10 @@ def _measured(
     jobs: Sequence[Job], schedule: Schedule, limits: Mapping[str, float], folder: Path
 ) -> Report:
     models = [_counted(job.loaded) for job in jobs]
-    results = side_by_side(jobs, schedule)
+    results = measure_side_by_side(jobs, schedule)
     passes = [[measured.run for measured in result] for result in results]
     checked = [
-        checked_run(job, replace(result[-1], run=merged(runs)), folder)
+        check_conversion(job, replace(result[-1], run=merge_runs(runs)), folder)
         for job, result, runs in zip(jobs, results, passes, strict=True)
     ]
     a, b = (Side(model, run) for model, (run, _) in zip(models, checked, strict=True))
@@ -85,8 +85,8 @@ def _measured(
         models=tuple(models),
         runs=tuple(run for run, _ in checked),
         checks=(*checked[0][1], *checked[1][1], *regression_checks(a, b, ratio, limits)),
-        comparison=compared(a, b, ratio),
-        warnings=doubts_of(ratio),
+        comparison=build_comparison(a, b, ratio),
+        warnings=ratio_warnings(ratio),
     )
 
 
@@ -100,21 +100,23 @@ def _with_outputs(report: Report, jobs: Sequence[Job], folder: Path) -> Report:
     def warned(*warnings: str) -> Report:
         return replace(report, warnings=(*report.warnings, *warnings))
 
-    if not same_values(*(feeds_of(job.loaded) or job.feeds for job in jobs)):
+    if not same_values(*(read_feeds(job.loaded) or job.feeds for job in jobs)):
         return warned(f"{_SKIPPED}the models take different inputs, and each was timed on its own.")
     precisions = (run.precision for run in report.runs)
     coarsest = max(precisions, key=lambda precision: TOLERANCES.get(precision or "", 0))
     try:
-        expected = source_outputs(a, folder)
-        actual = _in_order(source_outputs(b, folder), report.models)
-        checks, doubts = judged(f"{b.name} against {a.name}", a, expected, actual, coarsest, folder)
+        expected = reference_outputs(a, folder)
+        actual = _in_order(reference_outputs(b, folder), report.models)
+        checks, doubts = check_outputs(
+            f"{b.name} against {a.name}", a, expected, actual, coarsest, folder
+        )
         if checks and checks[0].passed:
             return replace(warned(*doubts), checks=(*checks, *report.checks))
         if is_blank(expected) and not checks:
             return warned(f"{_SKIPPED}they are empty or NaN. Give real data with --input FILE.npy.")
         if unloaded := [one.name for one in (a, b) if one.random_weights]:
             excuse = f"the weights of {' and '.join(unloaded)} are random."
-        elif not checks or difference(expected, source_outputs(a, folder)).max_abs != 0:
+        elif not checks or difference(expected, reference_outputs(a, folder)).max_abs != 0:
             excuse = f"those of {a.name} differ from one run to the next."
         else:
             message = f"{checks[0].message}. If that is expected, add --ignore-outputs"

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from layerscope._analysis.changes import Side, compared, regression_checks
+from layerscope._analysis.changes import Side, build_comparison, regression_checks
 from layerscope._analysis.ratio import latency_ratio
 from layerscope._api.report import Report, load
 from layerscope._base.errors import LayerscopeError
@@ -57,7 +57,7 @@ def compare_reports(a: Any, b: Any, limits: Mapping[str, float]) -> Report:
         models=tuple({side.model.name: side.model for side in sides}.values()),
         runs=tuple(replace(s.run, kernels=(), op_totals=()) for s in sides if s.run),
         checks=tuple(checks),
-        comparison=compared(*pairs[0], _ratio(*pairs[0])),
+        comparison=build_comparison(*pairs[0], _ratio(*pairs[0])),
         notes=tuple(_notes(pairs)),
         warnings=tuple(dict.fromkeys(_warnings(pairs, unmatched))),
     )

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from layerscope import _readers
-from layerscope._api.optimize import optimized
+from layerscope._api.optimize import optimize_loaded
 from layerscope._api.profile import profile
 from layerscope._api.report import Report
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import atomic_file
 from layerscope._onnx.demo_network import demo_network
-from layerscope._optimizer.options import Wishes
+from layerscope._optimizer.options import OptimizeOptions
 from layerscope._request import Schedule, Source, Target
 
 FOLDER = "layerscope-demo"
@@ -28,10 +28,10 @@ def demo() -> Report:
     before = profile(model, threads=_THREADS, runs=20, depth=1)
     if before.runs[0].error:
         return before
-    after = optimized(
+    after = optimize_loaded(
         _readers.load(Source(model), run=True),
         folder / "yolo.opt.onnx",
-        Wishes.of("layerscope", None, None),
+        OptimizeOptions.of("layerscope", None, None),
         Target("onnxruntime", threads=_THREADS),
         Schedule(seconds=0.8),
         processes=1,

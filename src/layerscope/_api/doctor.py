@@ -10,7 +10,7 @@ from typing import NamedTuple
 from layerscope import _devices
 from layerscope._base.errors import RunError, install_command
 from layerscope._devices import adb, facts, ssh
-from layerscope._devices.device import CHORE_S, run_client
+from layerscope._devices.device import SHORT_TIMEOUT_S, run_client
 from layerscope._request import Target
 from layerscope._runtimes import RUNTIMES
 from layerscope._sessions import board_python, runner_build
@@ -64,7 +64,7 @@ def _gpus() -> list[Item]:
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         with suppress(RunError):
-            reply, _ = run_client(query, CHORE_S)
+            reply, _ = run_client(query, SHORT_TIMEOUT_S)
             names = [] if reply.status else reply.text.splitlines()
     remedy = "It takes an NVIDIA driver, and a CUDA build of torch or onnxruntime-gpu."
     found = [Item(f"cuda:{place}", True, name) for place, name in enumerate(names)]

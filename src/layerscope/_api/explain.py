@@ -3,16 +3,16 @@ import re
 from dataclasses import replace
 from typing import Any, Unpack
 
-from layerscope._analysis.chips import precision_named
-from layerscope._analysis.kernels import own_macs, with_own_costs
+from layerscope._analysis.chips import parse_precision
+from layerscope._analysis.kernels import add_logged_costs, sum_kernel_macs
 from layerscope._analysis.roofline import rate_text, whole_us
 from layerscope._api.report import Report
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._logs import read_log
-from layerscope._measure.advice import advised, chip_named
+from layerscope._measure.advice import add_findings, parse_chip
 from layerscope._records import Graph, Run, View
-from layerscope._render.rows import checked_view
+from layerscope._render.rows import check_view
 from layerscope._request import ModelOptions, Source
 
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9, "t": 10**12}
@@ -39,8 +39,8 @@ def explain(
     join the rows to layers. `chip`, `precision` and `macs` (64e9 or "64G") supply what the log
     lacks for the fastest possible time. `top` is how many of the slowest kernels are printed.
     """
-    view = checked_view(View(top=top), timed=True)
-    peaks, total_macs = chip_named(chip, precision), _count(macs)
+    view = check_view(View(top=top), timed=True)
+    peaks, total_macs = parse_chip(chip, precision), _count(macs)
     if not isinstance(log, str | os.PathLike):
         raise LayerscopeError('Give the log as a path, or as "-" for standard input.')
     source = Source.of(model, input, options)
@@ -60,7 +60,7 @@ def explain(
         loaded = _readers.load(source, run=False)
         graph = _readers.read(loaded)
         report = _with_model(replace(report, models=(analyse(graph),)), graph, precision)
-    report = advised(
+    report = add_findings(
         report, graph=graph, loaded=loaded, chip=peaks, precision=precision, macs=total_macs
     )
     return replace(report, notes=(*report.notes, *_questions(report, total_macs)))
@@ -82,7 +82,7 @@ def _count(macs: int | float | str | None) -> int | None:
 
 def _with_model(report: Report, graph: Graph, precision: str | None) -> Report:
     """In a log of several models, only a run of the model's own name can be its."""
-    from layerscope._analysis.matching.log_rows import matched
+    from layerscope._analysis.matching.log_rows import match_log_rows
 
     several = len({run.model for run in report.runs}) > 1
 
@@ -98,9 +98,9 @@ def _with_model(report: Report, graph: Graph, precision: str | None) -> Report:
             return replace(run, model=apart, warnings=(*run.warnings, warning))
         if run.kernels:
             stated = replace(
-                run, model=apart, precision=precision_named(precision) or run.precision
+                run, model=apart, precision=parse_precision(precision) or run.precision
             )
-            return replace(matched(with_own_costs(stated), graph), precision=run.precision)
+            return replace(match_log_rows(add_logged_costs(stated), graph), precision=run.precision)
         if several and _stem(run.model) != _stem(graph.name):
             return run
         note = f"The log has no rows to match, so it is taken on trust that it timed {graph.name}."
@@ -124,7 +124,7 @@ def _questions(report: Report, macs: int | None) -> list[str]:
         return []
     run = runs[0]
     model, whole = report.model_of(run), whole_us(run)
-    macs = macs or (model and model.totals.macs) or own_macs(run)
+    macs = macs or (model and model.totals.macs) or sum_kernel_macs(run)
     wanted = {
         "--chip NAME": run.roofline is None,
         "--precision (int8, fp16)": run.precision is None,

@@ -7,11 +7,11 @@ from typing import Any, Unpack
 
 from layerscope import _readers, _runtimes
 from layerscope._api.report import Report
-from layerscope._api.sources import files_read
+from layerscope._api.sources import list_input_files
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
-from layerscope._base.files import PathLike, atomic_file, protect_inputs, writable_file
-from layerscope._measure.output_checks import judged, source_outputs
+from layerscope._base.files import PathLike, atomic_file, check_output_file, protect_inputs
+from layerscope._measure.output_checks import check_outputs, reference_outputs
 from layerscope._measure.written_files import write
 from layerscope._readers.formats import FORMATS
 from layerscope._request import Loaded, ModelOptions, Source, Target
@@ -49,7 +49,7 @@ def export(
     )
     loaded = _readers.load(Source.of(model, input, options), run=True)
     _check_convertible(loaded, target)
-    sources = files_read(loaded, calibration, input)
+    sources = list_input_files(loaded, calibration, input)
     weights = [path.with_suffix(".bin")] if runtime in _PAIRED else []
     protect_inputs([path, *weights], sources, "-o")
     with tempfile.TemporaryDirectory(prefix="layerscope-") as name:
@@ -60,9 +60,9 @@ def export(
             written = write(job, Path(tempfile.mkdtemp(dir=folder), path.name))
         except RunError as error:
             raise RunError(f"{path} was not written. {error}") from error
-        expected = source_outputs(job.loaded, folder)
+        expected = reference_outputs(job.loaded, folder)
         precision = "float16" if fp16 else written.precision
-        checks, doubts = judged(
+        checks, doubts = check_outputs(
             f"{path.name} on {runtime}", job.loaded, expected, written.outputs, precision, folder
         )
         finals = [path.with_name(file.name) for file in written.files]
@@ -80,7 +80,7 @@ def export(
 
 
 def _checked_output(output: PathLike, runtime: str) -> Path:
-    path = writable_file(output)
+    path = check_output_file(output)
     if (suffix := _PAIRED.get(runtime, path.suffix)) != path.suffix:
         raise LayerscopeError(
             f"{runtime} keeps a model in a {suffix} file with a .bin beside it. Use -o "

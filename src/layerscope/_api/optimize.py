@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from layerscope import _readers, _runtimes
-from layerscope._analysis.changes import Side, compared
+from layerscope._analysis.changes import Side, build_comparison
 from layerscope._analysis.model import analyse
-from layerscope._analysis.ratio import doubts_of
+from layerscope._analysis.ratio import ratio_warnings
 from layerscope._api.report import Report
-from layerscope._api.sources import files_read
+from layerscope._api.sources import list_input_files
 from layerscope._base.errors import LayerscopeError, RunError
-from layerscope._base.files import PathLike, protect_inputs, writable_file
+from layerscope._base.files import PathLike, check_output_file, protect_inputs
 from layerscope._convert.to_onnx import as_onnx
-from layerscope._measure.latency import Measured
-from layerscope._measure.output_checks import checked_run, judged, source_outputs
-from layerscope._measure.side_by_side import PROCESSES, side_by_side
+from layerscope._measure.latency import Measurement
+from layerscope._measure.output_checks import check_conversion, check_outputs, reference_outputs
+from layerscope._measure.side_by_side import PROCESSES, measure_side_by_side
 from layerscope._optimizer import candidates, reporting
-from layerscope._optimizer.candidates import Entry, Workshop
-from layerscope._optimizer.options import Wishes
-from layerscope._optimizer.search import Heat, search
+from layerscope._optimizer.candidates import CandidateStore, Entry
+from layerscope._optimizer.options import OptimizeOptions
+from layerscope._optimizer.search import TimingRound, search
 from layerscope._records import Model, Run
 from layerscope._request import Loaded, ModelOptions, Schedule, Source, Target
 from layerscope._sessions.job import Job
@@ -62,7 +62,7 @@ def optimize(
     """
     schedule = Schedule(warmup, runs, timeout)
     target = Target(_onnx_runtime(runtime), device, threads, runner, python, cores, chip)
-    wishes = Wishes.of(
+    wishes = OptimizeOptions.of(
         only,
         apply,
         replace,
@@ -72,15 +72,15 @@ def optimize(
         fix_shapes=fix_shapes,
         runtime_ops=runtime_ops,
     )
-    file = writable_file(output)
+    file = check_output_file(output)
     loaded = _readers.load(Source.of(model, input, options), run=True)
-    return optimized(loaded, file, wishes, target, schedule)
+    return optimize_loaded(loaded, file, wishes, target, schedule)
 
 
-def optimized(
+def optimize_loaded(
     loaded: Loaded,
     output: Path,
-    wishes: Wishes,
+    wishes: OptimizeOptions,
     target: Target,
     schedule: Schedule,
     processes: int = PROCESSES,
@@ -114,9 +114,9 @@ def _onnx_runtime(runtime: str | None) -> str:
     return runtime or "onnxruntime"
 
 
-def _refuse_overwriting(loaded: Loaded, wishes: Wishes, output: Path) -> None:
+def _refuse_overwriting(loaded: Loaded, wishes: OptimizeOptions, output: Path) -> None:
     data = [output.with_name(f"{output.name}.data")] if loaded.format == "onnx" else []
-    protect_inputs([output, *data], files_read(loaded, wishes.calibration), "-o")
+    protect_inputs([output, *data], list_input_files(loaded, wishes.calibration), "-o")
     if {output.suffix.lower(), output.resolve().suffix.lower()} & _OTHER_FILES:
         raise LayerscopeError(
             f"-o is for the ONNX model, but {output} is named like another kind of file. End it in "
@@ -124,12 +124,14 @@ def _refuse_overwriting(loaded: Loaded, wishes: Wishes, output: Path) -> None:
         )
 
 
-def _with_export_check(report: Report, loaded: Loaded, shop: Workshop, folder: Path) -> Report:
+def _with_export_check(
+    report: Report, loaded: Loaded, shop: CandidateStore, folder: Path
+) -> Report:
     """The candidates are held to the export, so that has to be held to the module."""
     exported, precision = shop.reference.cases[0].expected, shop.reference.facts.precision
-    expected = source_outputs(loaded, folder)
+    expected = reference_outputs(loaded, folder)
     subject = f"{loaded.name} as exported"
-    checks, doubts = judged(subject, loaded, expected, exported, precision, folder)
+    checks, doubts = check_outputs(subject, loaded, expected, exported, precision, folder)
     return changed(report, checks=(*report.checks, *checks), warnings=(*report.warnings, *doubts))
 
 
@@ -146,19 +148,19 @@ class _Clock:
     """Times candidates on the target. Each is converted for it once."""
 
     def __init__(
-        self, shop: Workshop, target: Target, schedule: Schedule, processes: int, folder: Path
+        self, shop: CandidateStore, target: Target, schedule: Schedule, processes: int, folder: Path
     ) -> None:
         self._shop, self._target, self._folder = shop, target, folder
         self._schedule, self._processes = schedule, processes
         self._jobs: dict[Path, Job | Run] = {}
-        self._latest: dict[Path, Measured] = {}
+        self._latest: dict[Path, Measurement] = {}
 
     def __call__(self, entries: Sequence[Entry], thorough: bool) -> list[list[Run]]:
         rows = {entry.path: self._job(entry) for entry in entries}
         jobs = {path: row for path, row in rows.items() if isinstance(row, Job)}
         brief = changed(self._schedule, seconds=self._schedule.seconds / 2)
         plan = (self._schedule, self._processes) if thorough else (brief, 1)
-        results = dict(zip(jobs, side_by_side(list(jobs.values()), *plan), strict=True))
+        results = dict(zip(jobs, measure_side_by_side(list(jobs.values()), *plan), strict=True))
         self._latest |= {path: measured[-1] for path, measured in results.items()}
         return [
             [row] if isinstance(row, Run) else [measured.run for measured in results[path]]
@@ -181,11 +183,17 @@ class _Clock:
         job, measured = self._jobs.get(winner.path), self._latest.get(winner.path)
         if not isinstance(job, Job) or measured is None:
             return ()
-        return checked_run(job, measured, self._folder)[0].warnings[len(measured.run.warnings) :]
+        return check_conversion(job, measured, self._folder)[0].warnings[
+            len(measured.run.warnings) :
+        ]
 
 
 def _report(
-    shop: Workshop, winner: Entry, heats: Sequence[Heat], wishes: Wishes, names: Sequence[str]
+    shop: CandidateStore,
+    winner: Entry,
+    heats: Sequence[TimingRound],
+    wishes: OptimizeOptions,
+    names: Sequence[str],
 ) -> Report:
     candidates, runs = reporting.rows(shop.entries, winner, heats, wishes)
     chosen = next(candidate for candidate in candidates if candidate.chosen)
@@ -199,14 +207,14 @@ def _report(
         )
     )
     doubts = [warning for side in (before, after) if side.run for warning in side.run.warnings]
-    doubts += doubts_of(chosen.ratio)
+    doubts += ratio_warnings(chosen.ratio)
     return Report(
         "optimize",
         models=(before.model, after.model),
         runs=tuple(changed(run, warnings=()) for run in runs),  # said once, not for each
         checks=reporting.result_checks(shop, winner, names[1]),
         candidates=tuple(candidates),
-        comparison=compared(before, after, chosen.ratio),
+        comparison=build_comparison(before, after, chosen.ratio),
         notes=tuple(reporting.notes(shop, winner, wishes)),
         warnings=(*dict.fromkeys(doubts), *reporting.warnings(candidates, winner, wishes)),
     )

@@ -6,16 +6,16 @@ from typing import Any, Unpack
 from layerscope import _readers, _runtimes
 from layerscope._analysis.budget import Budget, parse_budget
 from layerscope._analysis.model import analyse
-from layerscope._api.limits import held_to
+from layerscope._api.limits import add_budget_checks
 from layerscope._api.report import Report
 from layerscope._base import progress
 from layerscope._base.errors import RunError
 from layerscope._base.files import PathLike
-from layerscope._measure.advice import advised, chip_named
+from layerscope._measure.advice import add_findings, parse_chip
 from layerscope._measure.latency import measure
-from layerscope._measure.output_checks import checked_run
+from layerscope._measure.output_checks import check_conversion
 from layerscope._records import Graph, Run, View
-from layerscope._render.rows import checked_view
+from layerscope._render.rows import check_view
 from layerscope._request import ModelOptions, Schedule, Source, Target
 from layerscope._sessions.job import Job
 
@@ -53,23 +53,23 @@ def profile(
     The model is converted where `runtime` is not its own. The latency comes from runs with
     profiling off. A runtime or device that fails sets `report.runs[0].error`.
     """
-    view = checked_view(View(depth, ops, sort, top), timed=True)
+    view = check_view(View(depth, ops, sort, top), timed=True)
     schedule, limits = Schedule(warmup, runs, timeout), parse_budget(budget, timed=True)
     named = _runtimes.check_name(runtime) if runtime else ""
     target = Target(named, device, threads, runner, python, cores, chip, int8, fp16, calibration)
-    peaks = chip_named(chip, precision)
+    peaks = parse_chip(chip, precision)
     loaded = _readers.load(Source.of(model, input, options), run=True)
     graph = _readers.read(loaded) if _readers.can_read(loaded) else None
     target = replace(target, runtime=named or _runtimes.own_runtime(loaded))
     with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
         job = _runtimes.prepare(loaded, target, Path(folder))
-        run, checks = checked_run(job, measure([job], schedule)[0], Path(folder))
+        run, checks = check_conversion(job, measure([job], schedule)[0], Path(folder))
         run = run if run.error else _with_kernels(run, job, graph, timeout)
     report = Report("profile", (analyse(graph),) if graph else (), (run,), checks, view=view)
-    report = advised(
+    report = add_findings(
         report, graph=graph, loaded=loaded, chip=peaks, precision=precision, target=target
     )
-    return held_to(report, limits, strict)
+    return add_budget_checks(report, limits, strict)
 
 
 def _with_kernels(run: Run, job: Job, graph: Graph | None, timeout: float | None) -> Run:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from layerscope import _render
 from layerscope._base.errors import LayerscopeError, require
-from layerscope._base.files import PathLike, existing_file, write_text
+from layerscope._base.files import PathLike, check_input_file, write_text
 from layerscope._records import SCHEMA, Layer, Model, ReportData, Totals, Uncounted, codec
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Report(ReportData):
 
 def load(path: PathLike) -> Report:
     """Open a report that was saved as JSON, by this release or any earlier one."""
-    file = existing_file(path, "report", max_bytes=MAX_REPORT_BYTES)
+    file = check_input_file(path, "report", max_bytes=MAX_REPORT_BYTES)
     remedy = "Give a file that was written with --save FILE.json."
     try:
         content = json.loads(file.read_bytes())

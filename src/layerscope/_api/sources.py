@@ -8,7 +8,9 @@ from layerscope._base.files import PathLike
 from layerscope._request import Loaded
 
 
-def files_read(loaded: Loaded, calibration: PathLike | None, input: Any = None) -> list[PathLike]:
+def list_input_files(
+    loaded: Loaded, calibration: PathLike | None, input: Any = None
+) -> list[PathLike]:
     """Whatever may name such a file; some of the names may be of none."""
     source = loaded.source
     code = source.model.rpartition(":")[0] if isinstance(source.model, str) else None

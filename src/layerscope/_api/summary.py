@@ -3,10 +3,10 @@ from typing import Any, Unpack
 from layerscope import _readers
 from layerscope._analysis.budget import Budget, parse_budget
 from layerscope._analysis.model import analyse
-from layerscope._api.limits import held_to
+from layerscope._api.limits import add_budget_checks
 from layerscope._api.report import Report
 from layerscope._records import View
-from layerscope._render.rows import checked_view
+from layerscope._render.rows import check_view
 from layerscope._request import ModelOptions, Source
 
 
@@ -35,15 +35,15 @@ def summary(
     to `report.checks`. `chip` adds the shortest time that its peak rates allow, and findings.
     `depth`, `ops`, `sort`, `top` and `fold` choose the rows that are printed.
     """
-    view = checked_view(View(depth, ops, sort, top, fold), timed=False)
+    view = check_view(View(depth, ops, sort, top, fold), timed=False)
     limits = parse_budget(budget, timed=False)
     if chip or precision:  # the rules are slow to import, and most calls need none
-        from layerscope._measure.advice import advised, chip_named
+        from layerscope._measure.advice import add_findings, parse_chip
 
-        peaks = chip_named(chip, precision)
+        peaks = parse_chip(chip, precision)
     loaded = _readers.load(Source.of(model, input, options), run=weights)
     graph = _readers.read(loaded, train=train, values=weights)
     report = Report("summary", models=(analyse(graph, list_weights=weights),), view=view)
     if chip:
-        report = advised(report, graph=graph, loaded=loaded, chip=peaks, precision=precision)
-    return held_to(report, limits, strict)
+        report = add_findings(report, graph=graph, loaded=loaded, chip=peaks, precision=precision)
+    return add_budget_checks(report, limits, strict)

@@ -7,18 +7,18 @@ from typing import Any
 from layerscope import _runtimes
 from layerscope._analysis.budget import Budget, parse_budget
 from layerscope._api.bench import bench
-from layerscope._api.limits import held_to
+from layerscope._api.limits import add_budget_checks
 from layerscope._api.report import Report
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
-from layerscope._measure.sweep.models import expanded
+from layerscope._measure.sweep.models import expand_model_names
 from layerscope._measure.sweep.pools import on_cluster, on_this_machine
 from layerscope._measure.sweep.store import Store
 from layerscope._measure.sweep.task import Task
 from layerscope._records import ReportData
 from layerscope._request import ModelOptions, Schedule, Target
-from layerscope._request.target import DEFAULT_TIMEOUT_S, several, several_counts
+from layerscope._request.target import DEFAULT_TIMEOUT_S, parse_counts, parse_list
 from layerscope._worker.host import usable_cores
 
 COMMANDS = ("summary", "bench")
@@ -46,7 +46,7 @@ def sweep(
     """
     _check(command, jobs, options)
     limits = parse_budget(budget, timed=command == "bench")
-    names = expanded([models] if isinstance(models, str | os.PathLike) else models)
+    names = expand_model_names([models] if isinstance(models, str | os.PathLike) else models)
     tasks = _tasks(command, names, input, options, Schedule(timeout=timeout).timeout)
     results = Store(store, tasks)
     reports = {task.model: found for task in tasks if (found := results.get(task))}
@@ -60,25 +60,25 @@ def sweep(
             reports[task.model] = report
             progress.step(f"Swept {len(reports)} of {len(tasks)} models")
     results.finish()
-    return held_to(_merged([reports[name] for name in names], resumed), limits, strict)
+    return add_budget_checks(_merged([reports[name] for name in names], resumed), limits, strict)
 
 
 def _check(command: str, jobs: int | None, options: Mapping[str, Any]) -> None:
     """What would fail for every model is refused once, before any of them."""
     if command not in COMMANDS:
         raise LayerscopeError(f"sweep runs summary or bench, not {command}.")
-    several_counts("--jobs", jobs)
+    parse_counts("--jobs", jobs)
     timing = inspect.signature(bench).parameters.keys() - {"models", "input", "options"}
     for name in options.keys() - ModelOptions.__optional_keys__:
         if name not in timing:
             raise TypeError(f"unexpected keyword argument {name!r}")
         if command != "bench":
             raise LayerscopeError(f"--{name} is for timing. Write: layerscope sweep bench ...")
-    for runtime in several(options.get("runtime")):
+    for runtime in parse_list(options.get("runtime")):
         _runtimes.check_name(runtime)
-    for device in several(options.get("device")):
+    for device in parse_list(options.get("device")):
         Target("", device)
-    several_counts("--threads", options.get("threads"))
+    parse_counts("--threads", options.get("threads"))
     Schedule(options.get("warmup"), options.get("runs"))
     if "batch" in options:
         raise LayerscopeError("A sweep has one batch size for each model. Give it in --input.")
@@ -92,7 +92,7 @@ def _tasks(
     if command == "bench":
         options = {**options, "timeout": limit}
         for name in ("runtime", "device", "threads"):
-            whole *= len(several(options.get(name))) or 1
+            whole *= len(parse_list(options.get(name))) or 1
         whole += DEFAULT_TIMEOUT_S
     return [Task(command, name, input, options, os.getcwd(), whole) for name in names]
 

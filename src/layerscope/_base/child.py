@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from layerscope._base.errors import RunError
-from layerscope._base.processes import end_tree, how_it_ended
+from layerscope._base.processes import describe_exit, kill_process_tree
 from layerscope._worker.server import MARK
 
 PIPES: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -72,13 +72,13 @@ class Channel:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self._readers[1].join(1)
-        how = how_it_ended(self._process.returncode)
+        how = describe_exit(self._process.returncode)
         said = b" ".join(filter(None, list(self._complaints))).decode(errors="replace")
         last_words = " ".join(said.split())[-400:]
         return f"The runtime's process {how}" + (f": {last_words}" if last_words else ".")
 
     def close(self) -> None:
-        end_tree(self._process, grace_s=1)
+        kill_process_tree(self._process, grace_s=1)
 
 
 def _start_reading(stream: IO[bytes] | None, put: Callable[[Any], None]) -> threading.Thread:

@@ -10,7 +10,7 @@ from layerscope._base.errors import LayerscopeError
 PathLike = str | os.PathLike[str]
 
 
-def existing_file(path: PathLike, what: str, *, max_bytes: int | None = None) -> Path:
+def check_input_file(path: PathLike, what: str, *, max_bytes: int | None = None) -> Path:
     """Check that `path` is a readable file with something in it. `what` names it in errors."""
     file = Path(path).expanduser()
     try:
@@ -35,7 +35,7 @@ def existing_file(path: PathLike, what: str, *, max_bytes: int | None = None) ->
     return file
 
 
-def writable_file(path: PathLike) -> Path:
+def check_output_file(path: PathLike) -> Path:
     """Check before long work that its result has somewhere to go."""
     file = Path(path).expanduser()
     if file.is_dir():
@@ -60,7 +60,7 @@ def protect_inputs(outputs: Iterable[PathLike], inputs: Iterable[PathLike], flag
 @contextmanager
 def atomic_file(path: PathLike) -> Iterator[Path]:
     """Yield a temporary name beside `path`, which replaces `path` only if the block completes."""
-    file = writable_file(path).resolve()
+    file = check_output_file(path).resolve()
     if file.exists() and not file.is_file():
         raise LayerscopeError(f"{file} is not a regular file. Give another name to write to.")
     partial = file.with_name(f".{os.urandom(4).hex()}.{file.name}")

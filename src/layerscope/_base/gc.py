@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def pause_gc() -> Iterator[None]:
     """With torch loaded, one full collection takes longer than counting a whole network."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 
 
-def how_it_ended(status: int | None) -> str:
+def describe_exit(status: int | None) -> str:
     """Such as "crashed with SIGSEGV"."""
     if status is None or -status not in signal.valid_signals():
         return f"ended with exit status {status}"
@@ -15,7 +15,7 @@ def how_it_ended(status: int | None) -> str:
     return f"crashed with {signal.Signals(-status).name}{hint}"
 
 
-def end_tree(process: "subprocess.Popen[bytes]", grace_s: float = 0) -> None:
+def kill_process_tree(process: "subprocess.Popen[bytes]", grace_s: float = 0) -> None:
     """Close the process's input, give it `grace_s` to finish, and kill it and all it started."""
     descendants = []
     if process.poll() is None:

@@ -27,13 +27,13 @@ def command(
 ) -> None:
     """List the runtimes and devices that are usable here, and how to get the others."""
     from layerscope._api.doctor import Item, doctor
-    from layerscope._request.target import several
+    from layerscope._request.target import parse_list
 
     def line(item: Item) -> tuple[str, str]:
         said = ". ".join(filter(None, (item.detail, item.remedy)))
         return f"{'yes' if item.usable else 'no':<3}  {item.name}", said or "ready"
 
-    asked = several(device)
+    asked = parse_list(device)
     groups = doctor(asked)
     if format == FormatName.json:
         print(json.dumps({key: [one._asdict() for one in items] for key, items in groups.items()}))

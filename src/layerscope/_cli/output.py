@@ -13,7 +13,7 @@ import typer
 from layerscope import _render
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
-from layerscope._base.files import PathLike, protect_inputs, writable_file
+from layerscope._base.files import PathLike, check_output_file, protect_inputs
 from layerscope._records import ReportData
 from layerscope._render.blocks import Message, printable
 from layerscope._render.sections.messages import messages
@@ -47,7 +47,7 @@ def deliver(
     """`reads` are the arguments that may name a file with a report's extension."""
     protect_inputs(save or (), [file for name in reads for file in _files_named(name)], "--save")
     for path in save or ():  # a bad name is refused before the work, not after it
-        _render.format_of(writable_file(path))
+        _render.format_of(check_output_file(path))
     with progress_shown(), _stdout_to_stderr():
         report = work()
     try:

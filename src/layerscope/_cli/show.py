@@ -8,7 +8,7 @@ import layerscope
 from layerscope._cli import options as o
 from layerscope._cli.output import TABLE, Format, Save, deliver
 from layerscope._records import View
-from layerscope._render.rows import checked_view
+from layerscope._render.rows import check_view
 
 
 def command(
@@ -25,7 +25,7 @@ def command(
 
     def work() -> layerscope.Report:
         saved = layerscope.load(report)
-        view = checked_view(View(depth, ops, sort, top, not no_fold), timed=bool(saved.runs))
+        view = check_view(View(depth, ops, sort, top, not no_fold), timed=bool(saved.runs))
         return saved if view == View() else replace(saved, view=view)
 
     deliver(work, format, save)

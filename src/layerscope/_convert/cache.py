@@ -19,13 +19,13 @@ from layerscope._base.files import cache_folder
 MAX_BYTES = 4 * 10**9
 """Beyond this, the conversions that were used longest ago are removed."""
 
-Facts = dict[str, Any]
+Metadata = dict[str, Any]
 _MANIFEST = "manifest.json"
 
 
-def cached(
-    parts: Sequence[Any], folder: Path, build: Callable[[Path], Facts]
-) -> tuple[Path, Facts]:
+def build_cached(
+    parts: Sequence[Any], folder: Path, build: Callable[[Path], Metadata]
+) -> tuple[Path, Metadata]:
     """A new folder in `folder` with the files that `build` writes, and the JSON that it returns.
 
     `parts` is all that the result depends on. A path among them stands for the file's content.
@@ -36,7 +36,7 @@ def cached(
     with suppress(OSError, ValueError, KeyError, TypeError, LayerscopeError):
         return made, _restore(cache_folder("conversions") / key, made)
     made = Path(tempfile.mkdtemp(dir=folder))
-    facts: Facts = json.loads(json.dumps(build(made)))
+    facts: Metadata = json.loads(json.dumps(build(made)))
     with suppress(OSError, LayerscopeError):
         _store(made, facts, cache_folder("conversions") / key)
     return made, facts
@@ -82,7 +82,7 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _restore(entry: Path, made: Path) -> Facts:
+def _restore(entry: Path, made: Path) -> Metadata:
     manifest = json.loads((entry / _MANIFEST).read_bytes())
     for name, digest in manifest["files"].items():
         shutil.copyfile(entry / name, made / name)
@@ -92,7 +92,7 @@ def _restore(entry: Path, made: Path) -> Facts:
     return dict(manifest["facts"])
 
 
-def _store(made: Path, facts: Facts, entry: Path) -> None:
+def _store(made: Path, facts: Metadata, entry: Path) -> None:
     if _size(made) > MAX_BYTES:
         return
     with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as staging:

@@ -10,11 +10,11 @@ import torch
 
 from layerscope import _readers
 from layerscope._readers.pytorch import nested
-from layerscope._readers.pytorch.state import preserved
+from layerscope._readers.pytorch.state import preserve_state
 from layerscope._request import Array, Loaded
 from layerscope._runtimes.torch.prepare import inference
-from layerscope._worker.adapters import flattened
-from layerscope._worker.adapters.torch import placed
+from layerscope._worker.adapters import flatten
+from layerscope._worker.adapters.torch import place_on_device
 
 _FROZEN_BRANCHES = (
     "The model was traced, and it turns tensors into Python values. What it decided on this "
@@ -44,8 +44,8 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *inputs: Any) -> Any:
         given = iter(inputs)
-        args, kwargs = nested.mapped(lambda like: self._input(next(given), like), self.call)
-        results = flattened(self.model(*args, **kwargs), torch.is_tensor)
+        args, kwargs = nested.map_tensors(lambda like: self._input(next(given), like), self.call)
+        results = flatten(self.model(*args, **kwargs), torch.is_tensor)
         narrow = (torch.bfloat16, torch.float16) if self._half else (torch.bfloat16,)
         results = [one.float() if one.dtype in narrow else one for one in results]
         return results[0] if len(results) == 1 else tuple(results)
@@ -63,7 +63,7 @@ def flat_call(loaded: Loaded, half: bool = False) -> Iterator[tuple[Flat, tuple[
     inputs = tensors(_readers.feeds(loaded))
     with inference(loaded) as live, torch.no_grad():
         torch.backends.mha.set_fastpath_enabled(False)  # no converter knows its fused operators
-        module, args, kwargs = placed(live, torch.device("cpu"))
+        module, args, kwargs = place_on_device(live, torch.device("cpu"))
         copies = _writes_inputs(Flat(module, (args, kwargs)), inputs)
         yield Flat(module, (args, kwargs), half, copies), inputs
 
@@ -71,7 +71,7 @@ def flat_call(loaded: Loaded, half: bool = False) -> Iterator[tuple[Flat, tuple[
 def _writes_inputs(flat: Flat, inputs: Sequence[Any]) -> bool:
     """A file that did so too would run on other values each time."""
     given = [tensor.clone() for tensor in inputs]
-    with preserved(flat.model):
+    with preserve_state(flat.model):
         flat(*given)
     return not all(map(torch.equal, given, inputs))
 
@@ -80,7 +80,7 @@ def tensors(feeds: Mapping[str, Array]) -> tuple[Any, ...]:
     return tuple(torch.from_numpy(array.copy()) for array in feeds.values())
 
 
-def traced(flat: Flat, inputs: Sequence[Any]) -> tuple[Any, tuple[str, ...]]:
+def trace_module(flat: Flat, inputs: Sequence[Any]) -> tuple[Any, tuple[str, ...]]:
     """The trace, and a warning if it may hold for this input only."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", torch.jit.TracerWarning)
@@ -108,7 +108,7 @@ def frozen_branches(flat: Flat, inputs: Sequence[Any]) -> tuple[str, ...]:
     return (_FROZEN_BRANCHES,) if watch.seen else ()
 
 
-def scripted(flat: Flat, inputs: Sequence[Any]) -> tuple[Any, tuple[str, ...]]:
+def script_module(flat: Flat, inputs: Sequence[Any]) -> tuple[Any, tuple[str, ...]]:
     """Scripting keeps the model's branches, so tracing is only for what it can't compile.
 
     A model that takes plain tensors keeps its own signature and the form of its outputs.
@@ -116,17 +116,17 @@ def scripted(flat: Flat, inputs: Sequence[Any]) -> tuple[Any, tuple[str, ...]]:
     with suppress(Exception):
         inner = torch.jit.script(flat.model).eval()
         wrapped = Flat(inner, flat.call, copies=flat.copies)
-        module = inner if flat.is_plain else traced(wrapped, inputs)[0]
+        module = inner if flat.is_plain else trace_module(wrapped, inputs)[0]
         module(*(tensor.clone() for tensor in inputs))
         return module, ()
-    return traced(flat, inputs)
+    return trace_module(flat, inputs)
 
 
-def exported(flat: Flat, inputs: Sequence[Any]) -> Any:
+def export_program(flat: Flat, inputs: Sequence[Any]) -> Any:
     if isinstance(flat.model, torch.jit.ScriptModule):
         from torch._export.converter import TS2EPConverter
 
-        return TS2EPConverter(traced(flat, inputs)[0], tuple(inputs), {}).convert()
+        return TS2EPConverter(trace_module(flat, inputs)[0], tuple(inputs), {}).convert()
     # Inside a wrapper, a program that was loaded from a .pt2 file would lose its module paths.
     bare = isinstance(flat.model, torch.fx.GraphModule) and flat.is_plain
     return torch.export.export(flat.model if bare else flat, tuple(inputs), strict=False)

@@ -17,7 +17,7 @@ import numpy as np
 
 from layerscope import _readers
 from layerscope._base.errors import LayerscopeError, RunError, describe
-from layerscope._base.processes import how_it_ended
+from layerscope._base.processes import describe_exit
 from layerscope._request import Array, InputSpec, Loaded, Target, make_array
 from layerscope._request.calibration import calibration_feeds
 
@@ -108,12 +108,12 @@ def run_tool(name: str, command: Sequence[str], folder: Path, timeout: float = T
         log.seek(0)
         text = _COLOURS.sub("", log.read().decode(errors="replace"))
     if status:
-        how = how_it_ended(status) if status < 0 else "failed"
-        raise ConverterError(f"{name} {how}: {last_words(text)}")
+        how = describe_exit(status) if status < 0 else "failed"
+        raise ConverterError(f"{name} {how}: {error_tail(text)}")
     return text
 
 
-def last_words(text: str) -> str:
+def error_tail(text: str) -> str:
     """The end of a log, from its last exception if it has one: that is what names the cause."""
     errors = list(re.finditer(r"^(?:E )?[\w.]*(?:Error|Exception): ", text, re.MULTILINE))
     if errors:
@@ -134,7 +134,7 @@ def run_script(
     return log
 
 
-def installed(python: str, package: str, folder: Path) -> Any:
+def identify_install(python: str, package: str, folder: Path) -> Any:
     """What tells this install of a package from any other, or None if `python` lacks it."""
     work = Path(tempfile.mkdtemp(dir=folder))
     try:
@@ -146,7 +146,7 @@ def installed(python: str, package: str, folder: Path) -> Any:
     return json.loads((work / "answer.json").read_bytes())["found"]
 
 
-def interpreter(python: str | None) -> str:
+def find_interpreter(python: str | None) -> str:
     """An absolute path that is not resolved, since a virtual environment's is a link."""
     found = shutil.which(os.path.expanduser(python)) if python else sys.executable
     if not found:
@@ -157,7 +157,7 @@ def interpreter(python: str | None) -> str:
     return os.path.abspath(found)
 
 
-def calibration(
+def calibration_samples(
     target: Target, feeds: Mapping[str, Array]
 ) -> tuple[list[dict[str, Array]], tuple[str, ...]]:
     """The batches that --int8 is calibrated on, and a warning if they had to be made up."""
@@ -180,14 +180,14 @@ def _another(array: Array, seed: int) -> Array:
     return np.asarray(noise.clip(array.min(), array.max()), array.dtype)
 
 
-def refuse_lowering(target: Target, why: str, *, fp16: bool = True) -> None:
+def refuse_precision_flags(target: Target, why: str, *, fp16: bool = True) -> None:
     """Refuses --int8, and --fp16 too unless that is turned off."""
     if target.int8 or (fp16 and target.fp16):
         raise LayerscopeError(f"{'--int8' if target.int8 else '--fp16'} can't be used: {why}")
 
 
-def refuse_lowering_own_file(loaded: Loaded, target: Target) -> None:
-    refuse_lowering(
+def refuse_precision_flags_for_native_file(loaded: Loaded, target: Target) -> None:
+    refuse_precision_flags(
         target,
         f"{loaded.name} is already converted. Give the model that it was made from, or leave the "
         "flag out.",

@@ -14,7 +14,7 @@ from layerscope._convert.conversion import silenced
 from layerscope._onnx.file import read_structure
 from layerscope._readers.formats import FORMATS
 from layerscope._request import Array, Loaded, Source, parse_inputs
-from layerscope._worker.adapters import flattened
+from layerscope._worker.adapters import flatten
 
 TRACED_OPSET = 17
 """The oldest with LayerNormalization, and one that the tracing exporter writes in full."""
@@ -42,16 +42,16 @@ def as_onnx(loaded: Loaded, folder: Path, opset: int | None = None) -> Loaded:
     )
 
 
-def in_lower_precision(
+def lower_precision(
     model: Loaded, folder: Path, int8: bool, samples: Sequence[Mapping[str, Array]]
 ) -> Loaded:
     """A copy of an ONNX model in int8, or else float16. With no `samples`, int8 is dynamic."""
-    from layerscope._onnx.precision import lowered
+    from layerscope._onnx.precision import convert_precision
 
     assert model.path
     progress.step(f"Lowering the precision of {model.name}")
     path = Path(tempfile.mkdtemp(dir=folder), "model.onnx")
-    lowered(model.path, path, int8=int8, fp16=not int8, calibration=samples)
+    convert_precision(model.path, path, int8=int8, fp16=not int8, calibration=samples)
     return replace(model, path=path)
 
 
@@ -68,7 +68,9 @@ def _export(loaded: Loaded, path: Path, names: Sequence[str], opset: int | None)
     errors = []
     for dynamo in (False,) if scripted else (True, False):
         with inference(loaded) as (module, *call), silenced():
-            args, kwargs = nested.mapped(torch.clone, call)  # a tensor given twice is two inputs
+            args, kwargs = nested.map_tensors(
+                torch.clone, call
+            )  # a tensor given twice is two inputs
             module = internals.uncompiled(module)  # or every path would have the wrapper's name
             if not scripted:
                 module.register_forward_hook(_as_tuple)
@@ -101,7 +103,7 @@ def _as_tuple(module: Any, inputs: Any, outputs: Any) -> Any:
     """A forward hook. Exporters reject caches, dataclasses and None among the outputs."""
     import torch
 
-    return tuple(flattened(outputs, torch.is_tensor))
+    return tuple(flatten(outputs, torch.is_tensor))
 
 
 def _in_signature_order(loaded: Loaded) -> Loaded:

@@ -5,7 +5,13 @@ import shutil
 from pathlib import Path
 
 from layerscope._base.errors import RunError
-from layerscope._devices.device import CHORE_S, Device, quoted, run_client, transfer_seconds
+from layerscope._devices.device import (
+    SHORT_TIMEOUT_S,
+    Device,
+    quote_output,
+    run_client,
+    transfer_seconds,
+)
 
 NO_ADB = "adb is not on PATH. Install Android's platform-tools (on Debian: apt install adb)."
 NO_PHONE = (
@@ -23,9 +29,11 @@ def attached() -> dict[str, str]:
     """The state of each serial that adb knows: "device" is ready."""
     if not shutil.which("adb"):
         raise RunError(NO_ADB)
-    reply, complaint = run_client(["adb", "devices"], CHORE_S)
+    reply, complaint = run_client(["adb", "devices"], SHORT_TIMEOUT_S)
     if reply.status:
-        raise RunError(f"adb devices failed{quoted(complaint)}. Run adb kill-server and try again.")
+        raise RunError(
+            f"adb devices failed{quote_output(complaint)}. Run adb kill-server and try again."
+        )
     rows = (line.partition("\t") for line in reply.text.splitlines())
     return {serial: state.partition(" (")[0].strip() for serial, _, state in rows if state}
 

@@ -34,7 +34,7 @@ class Elf(NamedTuple):
         return f"{'android' if android else 'linux'}-{self.machine}"
 
 
-def elf_of(head: bytes) -> Elf | None:
+def parse_elf(head: bytes) -> Elf | None:
     """`head` is the start of a file. None if that is not an ELF binary."""
     if not head.startswith(b"\x7fELF"):
         return None
@@ -43,15 +43,15 @@ def elf_of(head: bytes) -> Elf | None:
     return Elf(_MACHINES.get(code, f"ELF machine {code}"), loader[1].decode() if loader else None)
 
 
-def head_of(file: Path) -> bytes:
+def read_head(file: Path) -> bytes:
     with file.open("rb") as stream:
         return stream.read(4096)
 
 
-def misfit(program: Path, device: Device, abis: Iterable[str]) -> str | None:
+def find_incompatibility(program: Path, device: Device, abis: Iterable[str]) -> str | None:
     """Why the program can't run on a device with these ABIs; None if nothing says so."""
-    head, abis = head_of(program), list(abis)
-    if (elf := elf_of(head)) is None:
+    head, abis = read_head(program), list(abis)
+    if (elf := parse_elf(head)) is None:
         system = next((name for magic, name in _FOREIGN.items() if head.startswith(magic)), None)
         return f"it is built for {system}" if system and device.is_remote else None
     runs = [m for abi in abis for key in _RUNS if re.fullmatch(key, abi) for m in _RUNS[key]]
@@ -62,7 +62,7 @@ def misfit(program: Path, device: Device, abis: Iterable[str]) -> str | None:
     return None
 
 
-def with_companions(program: Path) -> list[Path]:
+def list_program_files(program: Path) -> list[Path]:
     """The program, then what it names among the files beside it, and what those name.
 
     A binary brings shared libraries. A script also brings programs, such as the one that it wraps.
@@ -70,18 +70,18 @@ def with_companions(program: Path) -> list[Path]:
     beside = [file for file in sorted(program.parent.iterdir()) if file.is_file()]
     files = [program]
     for file in files:
-        binary = elf_of(head_of(file)) is not None
+        binary = parse_elf(read_head(file)) is not None
         for other in beside:
             name = re.escape(other.name.encode(errors="surrogateescape"))
             library = bool(re.search(r"\.so(\.\d+)*$", other.name))
             if other in files or not (library or (not binary and other.stat().st_mode & 0o111)):
                 continue
-            if mentions(file, name + b"\0" if binary else rb"(?<![\w.-])%s(?![\w.-])" % name):
+            if file_contains(file, name + b"\0" if binary else rb"(?<![\w.-])%s(?![\w.-])" % name):
                 files.append(other)
     return files
 
 
-def mentions(file: Path, pattern: bytes) -> bool:
+def file_contains(file: Path, pattern: bytes) -> bool:
     if not file.stat().st_size:
         return False
     with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 
 from layerscope._base.errors import RunError
 
-CHORE_S = 60.0  # for a command that has next to nothing to do
+SHORT_TIMEOUT_S = 60.0  # for a command that has next to nothing to do
 _SLOWEST_BYTES_PER_S = 50_000
 
 # A login script may print too, and the clients' own exit statuses can't be told from a command's.
@@ -63,7 +63,7 @@ class Device:
     def run(
         self,
         script: str,
-        timeout: float = CHORE_S,
+        timeout: float = SHORT_TIMEOUT_S,
         *,
         stdin: IO[bytes] | None = None,
         held: str | None = None,
@@ -75,7 +75,9 @@ class Device:
             return Reply(int(found[2]), found[1])
         raise self.lost(complaint) if held or _BEGIN in reply.text else self.unreachable(complaint)
 
-    def check(self, script: str, doing: str, timeout: float = CHORE_S, **options: Any) -> Reply:
+    def check(
+        self, script: str, doing: str, timeout: float = SHORT_TIMEOUT_S, **options: Any
+    ) -> Reply:
         """`run`, for a script that must succeed."""
         reply = self.run(script, timeout, **options)
         if reply.status:
@@ -98,15 +100,15 @@ class Device:
                 "set LAYERSCOPE_DEVICE_FOLDER to a folder on a larger disk of the device."
             )
         return RunError(
-            f"Can't {doing} on {self.name}{quoted(said)}. LAYERSCOPE_DEVICE_FOLDER names another "
-            "folder of the device to work in."
+            f"Can't {doing} on {self.name}{quote_output(said)}. "
+            "LAYERSCOPE_DEVICE_FOLDER names another folder of the device to work in."
         )
 
     def unreachable(self, said: str) -> RunError:
-        return RunError(f"Can't reach {self.name}{quoted(said)}. {self.remedy}")
+        return RunError(f"Can't reach {self.name}{quote_output(said)}. {self.remedy}")
 
     def lost(self, said: str = "") -> RunError:
-        return RunError(f"The link to {self.name} was lost{quoted(said)}. {self.remedy}")
+        return RunError(f"The link to {self.name} was lost{quote_output(said)}. {self.remedy}")
 
 
 def run_client(
@@ -150,10 +152,10 @@ def end(client: "subprocess.Popen[bytes]") -> None:
 
 
 def transfer_seconds(size: int) -> float:
-    return CHORE_S + size / _SLOWEST_BYTES_PER_S
+    return SHORT_TIMEOUT_S + size / _SLOWEST_BYTES_PER_S
 
 
-def quoted(said: str, limit: int = 500) -> str:
+def quote_output(said: str, limit: int = 500) -> str:
     """Another program's words in brackets, to follow a clause of ours; nothing if it had none."""
     text = " ".join(said.split()).rstrip(".")
     if len(text) > limit:

@@ -31,7 +31,7 @@ def upload(device: Device, run_folder: str, named: Mapping[str, Path]) -> list[s
     return paths
 
 
-def as_named(files: Sequence[Path]) -> dict[str, Path]:
+def name_uploads(files: Sequence[Path]) -> dict[str, Path]:
     """Names that keep each file in its place around the first."""
     return {_name(file, files[0].parent): file for file in files}
 

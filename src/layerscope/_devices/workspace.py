@@ -18,9 +18,9 @@ from typing import Any
 
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._devices import facts
-from layerscope._devices.binaries import misfit, with_companions
-from layerscope._devices.device import Device, Reply, end, quoted
-from layerscope._devices.uploads import as_named, upload
+from layerscope._devices.binaries import find_incompatibility, list_program_files
+from layerscope._devices.device import Device, Reply, end, quote_output
+from layerscope._devices.uploads import name_uploads, upload
 
 SILENCE_S = 30  # the guard acts after one to two such spans with no heartbeat
 _CLEANING_S = 10
@@ -107,14 +107,14 @@ class Workspace:
 
     def install(self, program: Path) -> str:
         """Sends a program with what it needs from beside it, and returns its path there."""
-        if cause := misfit(program, self.device, self.identity.abis):
+        if cause := find_incompatibility(program, self.device, self.identity.abis):
             raise RunError(
                 f"{program.name} can't run on {self.device.name}: {cause}. "
                 "Use a build for the device's ABI."
             )
         if not self.device.is_remote and os.access(program, os.X_OK):
             return str(program)
-        path = self.send(as_named(with_companions(program)))[0]
+        path = self.send(name_uploads(list_program_files(program)))[0]
         if not self.device.is_remote:
             os.chmod(path, 0o755)
         return path
@@ -161,7 +161,7 @@ class Workspace:
             remedy = "Check that it is built for the device's ABI, with its libraries beside it"
             if "taskset" in said and "not found" in said:
                 remedy = "Install taskset on the device, or leave --cores out"
-        return RunError(f"{program} on {self.device.name} {how}{quoted(said)}. {remedy}.")
+        return RunError(f"{program} on {self.device.name} {how}{quote_output(said)}. {remedy}.")
 
     def with_conditions(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Adds to a Run's fields what the device is, and its heat at the first command and now."""

@@ -21,7 +21,7 @@ from layerscope._logs import (
 )
 from layerscope._logs.source import UnreadableError, read_text
 from layerscope._logs.tables import UNREAD
-from layerscope._logs.text import Log, mendings, plain, seems_wrapped, without_prefixes
+from layerscope._logs.text import Log, plain, seems_wrapped, unwrap_candidates, without_prefixes
 from layerscope._records import Run
 
 FORMATS = {
@@ -90,7 +90,7 @@ def _best_reading(text: str, log: Log) -> tuple[Run, ...]:
     if not wrapped and not doubtful:
         return runs
     mended = []
-    for one in dict.fromkeys(mendings(text)):
+    for one in dict.fromkeys(unwrap_candidates(text)):
         with suppress(LayerscopeError):  # a wrong guess is no fault of the log's
             mended.append(_runs(Log(one, log.name)))
     mended = [one for one in mended if _is_no_worse(one, runs)]

@@ -6,7 +6,7 @@ import re
 import sys
 
 from layerscope._base.errors import LayerscopeError
-from layerscope._base.files import PathLike, existing_file
+from layerscope._base.files import PathLike, check_input_file
 from layerscope._base.units import size
 
 MAX_BYTES = 100_000_000
@@ -63,7 +63,7 @@ def _file(path: PathLike) -> bytes | None:
     """None for a file that is too large to be worth reading."""
     file = os.path.expanduser(path)
     if not os.path.isfile(file):
-        existing_file(path, "log")  # a pipe passes
+        check_input_file(path, "log")  # a pipe passes
     elif os.path.getsize(file) > MAX_BYTES:
         return None
     with open(file, "rb") as stream:

@@ -81,7 +81,7 @@ def seems_wrapped(*texts: str) -> bool:
     return any(is_wrapped(text, _PREFIX) for text in set(texts))
 
 
-def mendings(text: str) -> Iterator[str]:
+def unwrap_candidates(text: str) -> Iterator[str]:
     """The ways to read `plain` text if its lines were wrapped, without prefixes."""
     yield from map(without_prefixes, unwrapped(text, _PREFIX))  # a terminal wraps prefixes too
     if (bare := without_prefixes(text)) != text:

@@ -6,17 +6,23 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from layerscope._analysis.chips import Chip, as_precision, find_chip, listed_chip, precision_named
-from layerscope._analysis.findings import Case, findings
-from layerscope._analysis.findings.case import OPTIMIZE
+from layerscope._analysis.chips import Chip, as_precision, find_chip, lookup_chip, parse_precision
+from layerscope._analysis.findings import RunContext, collect_findings
+from layerscope._analysis.findings.context import OPTIMIZE
 from layerscope._analysis.kernels import (
-    as_kernels,
-    own_macs,
+    add_logged_costs,
+    kernels_from_graph,
+    mark_activations,
+    sum_kernel_macs,
     weights_precision,
-    with_functions,
-    with_own_costs,
 )
-from layerscope._analysis.roofline import Work, held_against, raised_to, roofline_of, work_of
+from layerscope._analysis.roofline import (
+    Work,
+    apply_roofline,
+    build_roofline,
+    count_work,
+    raise_peaks_to_run,
+)
 from layerscope._api.report import Report
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
@@ -27,13 +33,13 @@ from layerscope._request import Loaded, Source, Target
 _WITHOUT_NPU = ("ncnn", "speed_benchmark_torch")
 
 
-def chip_named(chip: PathLike | None, precision: str | None) -> Chip | None:
+def parse_chip(chip: PathLike | None, precision: str | None) -> Chip | None:
     """The chip that `--chip` names, or None; checked before any long work."""
-    precision_named(precision)
+    parse_precision(precision)
     return None if chip is None else find_chip(chip)
 
 
-def advised(
+def add_findings(
     report: Report,
     *,
     graph: Graph | None = None,
@@ -47,7 +53,7 @@ def advised(
 
     `macs` stands in for a graph. `target` is where the runs were made, for measuring its peaks.
     """
-    precision, optimize = precision_named(precision), _optimize_command(loaded)
+    precision, optimize = parse_precision(precision), _optimize_command(loaded)
     logged = report.command == "explain"
     runs: list[Run] = []
     found: list[Finding] = []
@@ -56,11 +62,11 @@ def advised(
         if run.error:
             runs.append(run)
             continue
-        run = with_own_costs(run)
-        run = replace(run, kernels=with_functions(run.kernels, own))
-        work = work_of(own) if own else Work(own_macs(run))
+        run = add_logged_costs(run)
+        run = replace(run, kernels=mark_activations(run.kernels, own))
+        work = count_work(own) if own else Work(sum_kernel_macs(run))
         work = work._replace(macs=macs or work.macs)
-        peaks = chip or (listed_chip(name) if (name := run.environment.get("chip")) else None)
+        peaks = chip or (lookup_chip(name) if (name := run.environment.get("chip")) else None)
         if logged and peaks and (doubt := _other_unit(run, peaks)):
             bounded = _on_listed_chip(replace(run, kernels=()), peaks, precision, work).roofline
             roofline = bounded and replace(bounded, distance=None, doubt=doubt)
@@ -72,7 +78,7 @@ def advised(
             run, peaks = _on_measured_device(run, target, work), None
         runs.append(run)
         joined = own if any(kernel.operators for kernel in run.kernels) else None
-        found += findings(Case(run, number, joined, peaks, optimize))
+        found += collect_findings(RunContext(run, number, joined, peaks, optimize))
     report = replace(report, runs=tuple(runs), findings=tuple(found))
     unused = chip and not any(run.roofline and run.roofline.chip == chip.name for run in runs)
     if chip and graph and unused and not logged:
@@ -111,10 +117,10 @@ def _on_listed_chip(run: Run, chip: Chip | None, precision: str | None, work: Wo
     precision, notes = _computed_in(chip, precision or stated)
     roofline = _listed_roofline(chip, precision, work, notes)
     if run.precision is None:
-        bounded = held_against(replace(run, kernels=()), roofline).roofline or roofline
+        bounded = apply_roofline(replace(run, kernels=()), roofline).roofline or roofline
         doubt = bounded.doubt or "the log doesn't say which precision the model ran in"
         return replace(run, roofline=replace(bounded, doubt=doubt))
-    return held_against(replace(run, precision=precision if notes else run.precision), roofline)
+    return apply_roofline(replace(run, precision=precision if notes else run.precision), roofline)
 
 
 def _computed_in(chip: Chip, precision: str | None) -> tuple[str | None, list[str]]:
@@ -134,22 +140,22 @@ def _listed_roofline(chip: Chip, precision: str | None, work: Work, notes: list[
             *notes,
             f"The peak is that of all {chip.cores} cores; by default a model gets one.",
         ]
-    return replace(roofline_of(chip, precision, work), notes=tuple(notes))
+    return replace(build_roofline(chip, precision, work), notes=tuple(notes))
 
 
 def _on_measured_device(run: Run, target: Target | None, work: Work) -> Run:
-    from layerscope._measure.peaks import measured_chip
+    from layerscope._measure.peaks import measure_peaks
 
     if work.macs is None:
         return run
     precision = as_precision(run.precision) or run.precision or "float32"
     try:
-        chip = measured_chip(run, target or Target(run.runtime, run.device or "cpu"), precision)
+        chip = measure_peaks(run, target or Target(run.runtime, run.device or "cpu"), precision)
     except LayerscopeError as error:
         note = f"The device's peak rates could not be measured, so name them with --chip: {error}"
         return replace(run, notes=(*run.notes, note))
-    chip, notes = raised_to(chip, precision, work, run)
-    return held_against(run, replace(roofline_of(chip, precision, work), notes=tuple(notes)))
+    chip, notes = raise_peaks_to_run(chip, precision, work, run)
+    return apply_roofline(run, replace(build_roofline(chip, precision, work), notes=tuple(notes)))
 
 
 def _with_forecast(
@@ -161,10 +167,10 @@ def _with_forecast(
         unknown = f"No {chosen} rate is known for {chip.name}."
         chosen, notes = _computed_in(chip, None)
         notes = [f"{unknown} {notes[0]}"]
-    roofline = _listed_roofline(chip, chosen, work_of(graph), notes)
-    kernels = with_functions(as_kernels(graph), graph)
+    roofline = _listed_roofline(chip, chosen, count_work(graph), notes)
+    kernels = mark_activations(kernels_from_graph(graph), graph)
     run = Run(graph.name, "", precision=chosen, kernels=kernels, roofline=roofline)
-    found = findings(Case(run, None, graph, chip, optimize))
+    found = collect_findings(RunContext(run, None, graph, chip, optimize))
     return replace(report, roofline=roofline, findings=(*report.findings, *found))
 
 

@@ -14,8 +14,8 @@ from layerscope._base.errors import LayerscopeError
 from layerscope._records import Latency, Run
 from layerscope._request import Array, Schedule
 from layerscope._request.target import DEFAULT_TIMEOUT_S
-from layerscope._sessions.job import Job, Subject
-from layerscope._sessions.local import local_subject
+from layerscope._sessions.job import Job, Session
+from layerscope._sessions.local import local_session
 
 ROUNDS = 20
 MIN_RUNS = 10
@@ -25,11 +25,11 @@ PROFILE_WARMUP_RUNS = 2
 NOISY_SPREAD = 0.15
 SPARE_MEMORY = 0.25  # no further subject is opened beside the others with less than this free
 
-Opener = Callable[[Job, float], Subject]
+Opener = Callable[[Job, float], Session]
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measurement:
     """`raised` tells a model that the runtime refused from one that crashed or hung."""
 
     run: Run
@@ -37,20 +37,20 @@ class Measured:
     raised: bool = False
 
 
-def subject_for(job: Job, timeout: float) -> Subject:
+def subject_for(job: Job, timeout: float) -> Session:
     if job.target.runtime == "rknn":
-        from layerscope._runtimes.rknn.prepare import ToolkitSubject
+        from layerscope._runtimes.rknn.prepare import ToolkitProgram
 
-        return ToolkitSubject(job, timeout)
+        return ToolkitProgram(job, timeout)
     if job.target.is_remote or job.target.runner:
-        from layerscope._sessions.remote import remote_subject
+        from layerscope._sessions.remote import remote_session
 
-        return remote_subject(job, timeout)
-    return local_subject(job, timeout)
+        return remote_session(job, timeout)
+    return local_session(job, timeout)
 
 
 @contextmanager
-def opened(job: Job, timeout: float | None = None) -> Iterator[Subject]:
+def open_session(job: Job, timeout: float | None = None) -> Iterator[Session]:
     """One subject, for a question other than its latency."""
     subject = subject_for(job, timeout or DEFAULT_TIMEOUT_S)
     try:
@@ -61,16 +61,16 @@ def opened(job: Job, timeout: float | None = None) -> Iterator[Subject]:
 
 
 @contextmanager
-def profiling(job: Job, timeout: float | None) -> Iterator[Subject]:
+def profiling(job: Job, timeout: float | None) -> Iterator[Session]:
     """A warm subject with the runtime's own profiler on, to be asked for its `kernels`."""
-    with opened(replace(job, options={**job.options, "profile": True}), timeout) as subject:
+    with open_session(replace(job, options={**job.options, "profile": True}), timeout) as subject:
         subject.warm_up(PROFILE_WARMUP_RUNS)
         yield subject
 
 
 def measure(
     jobs: Sequence[Job], schedule: Schedule, opener: Opener = subject_for, *, share: bool = False
-) -> list[Measured]:
+) -> list[Measurement]:
     """A job that fails has `run.error` set and costs no other. Converted jobs give outputs.
 
     A phone or board is small and its link may fail, so it holds one job at a time. A verdict of
@@ -89,7 +89,7 @@ def measure(
             _take_turns(group)
             for trial in group:
                 trial.finish()
-    return [Measured(trial.run, trial.outputs, trial.raised) for trial in trials]
+    return [Measurement(trial.run, trial.outputs, trial.raised) for trial in trials]
 
 
 def planned_run(job: Job) -> Run:
@@ -137,7 +137,7 @@ def _take_turns(group: "list[_Trial]") -> None:
 class _Trial:
     job: Job
     run: Run
-    subject: Subject | None = None
+    subject: Session | None = None
     outputs: list[Array] | None = None
     raised: bool = False
     wanted: int = 0

@@ -13,7 +13,7 @@ from layerscope._base.errors import LayerscopeError
 from layerscope._request import Array, Loaded, Source, parse_inputs
 
 
-def loaded_pair(a: Source, b: Source) -> tuple[Loaded, Loaded]:
+def load_pair(a: Source, b: Source) -> tuple[Loaded, Loaded]:
     """One that knows no inputs gets the other's. The two names are different."""
     if _is_file(a) != _is_file(b):  # --checkpoint and its like are meant for the one that is built
         a, b = (_unbuilt(source) if _is_file(source) else source for source in (a, b))
@@ -35,7 +35,7 @@ def loaded_pair(a: Source, b: Source) -> tuple[Loaded, Loaded]:
     return replace(first, name=names[0]), replace(second, name=names[1])
 
 
-def feeds_of(loaded: Loaded) -> dict[str, Array]:
+def read_feeds(loaded: Loaded) -> dict[str, Array]:
     """Nothing for a runtime's own file, which has no reader."""
     return _readers.feeds(loaded) if _readers.can_read(loaded) else {}
 
@@ -59,7 +59,7 @@ def _unbuilt(source: Source) -> Source:
 
 def _load(source: Source) -> Loaded:
     loaded = _readers.load(source, run=True)
-    feeds_of(loaded)  # refuses inputs that are still unknown
+    read_feeds(loaded)  # refuses inputs that are still unknown
     return loaded
 
 
@@ -70,7 +70,7 @@ def _second(source: Source, first: Loaded) -> Loaded:
         with suppress(LayerscopeError):
             return _fed_like(source, first)
         raise
-    if feeds_of(own) and not same_values(feeds_of(own), feeds_of(first)):
+    if read_feeds(own) and not same_values(read_feeds(own), read_feeds(first)):
         with suppress(LayerscopeError):
             fed = _fed_like(source, first)
             # A file refuses shapes that it can't take; a module would fail only when it runs.
@@ -80,7 +80,7 @@ def _second(source: Source, first: Loaded) -> Loaded:
 
 def _fed_like(source: Source, other: Loaded) -> Loaded:
     """By the inputs' names if there are several and those fit, else by their order."""
-    feeds = feeds_of(other)
+    feeds = read_feeds(other)
     if not feeds:
         raise LayerscopeError(f"{other.name} does not tell its inputs. Give them with --input.")
     bare = replace(source, args=None, kwargs=None)
@@ -91,4 +91,4 @@ def _fed_like(source: Source, other: Loaded) -> Loaded:
 
 
 def _shapes(loaded: Loaded) -> list[Any]:
-    return [getattr(array, "shape", None) for array in feeds_of(loaded).values()]
+    return [getattr(array, "shape", None) for array in read_feeds(loaded).values()]

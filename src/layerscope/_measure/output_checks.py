@@ -16,14 +16,14 @@ from layerscope._analysis.outputs.comparison import (
     is_zero,
     outputs_check,
 )
-from layerscope._analysis.outputs.ties import untied
+from layerscope._analysis.outputs.ties import drop_ties
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
-from layerscope._measure.latency import Measured, opened
+from layerscope._measure.latency import Measurement, open_session
 from layerscope._records import Check, Op, Run, run_title
 from layerscope._request import Array, Loaded, Target
 from layerscope._sessions.job import Job
-from layerscope._sessions.local import InPlaceSubject
+from layerscope._sessions.local import InProcessSession
 
 _UNSEEN = TOLERANCES["float32"] / 10
 _SELECTS = re.compile(r"(?i)topk|sort|nms|NonMaxSuppression")
@@ -46,15 +46,15 @@ _TIES = (
 )
 
 
-def source_outputs(loaded: Loaded, folder: Path) -> list[Array]:
+def reference_outputs(loaded: Loaded, folder: Path) -> list[Array]:
     """What the model gives on its own runtime, with that runtime's optimisations off."""
     progress.step(f"Running {loaded.name} for reference")
     job = _runtimes.prepare(loaded, Target(_runtimes.own_runtime(loaded)), folder)
     job = replace(job, options={**job.options, "optimize": False, "untimed": True})
     if not job.live:
-        with opened(job) as subject:
+        with open_session(job) as subject:
             return subject.outputs() or []
-    in_place = InPlaceSubject(job)  # a child would build other random weights
+    in_place = InProcessSession(job)  # a child would build other random weights
     try:
         in_place.open()
         return in_place.outputs()
@@ -62,7 +62,9 @@ def source_outputs(loaded: Loaded, folder: Path) -> list[Array]:
         in_place.close()
 
 
-def checked_run(job: Job, measured: Measured, folder: Path) -> tuple[Run, tuple[Check, ...]]:
+def check_conversion(
+    job: Job, measured: Measurement, folder: Path
+) -> tuple[Run, tuple[Check, ...]]:
     """A converted model never gets a time without a check, or a warning that it had none."""
     run = measured.run
     if not job.converted or run.error:
@@ -72,10 +74,10 @@ def checked_run(job: Job, measured: Measured, folder: Path) -> tuple[Run, tuple[
         if actual is None:
             actual, precision = _outputs_here(job), job.precision
             run = replace(run, notes=(*run.notes, _CHECKED_HERE))
-        expected = source_outputs(job.loaded, folder)
+        expected = reference_outputs(job.loaded, folder)
     except LayerscopeError as error:
         return replace(run, warnings=(*run.warnings, f"{_UNCHECKED}{error}")), ()
-    checks, doubts = judged(run_title(run), job.loaded, expected, actual, precision, folder)
+    checks, doubts = check_outputs(run_title(run), job.loaded, expected, actual, precision, folder)
     wrong = (
         f"The conversion is wrong, so this time may mislead: {check.message}"
         for check in checks
@@ -87,7 +89,7 @@ def checked_run(job: Job, measured: Measured, folder: Path) -> tuple[Run, tuple[
 def _outputs_here(job: Job) -> list[Array]:
     progress.step(f"Checking the conversion of {job.loaded.name}")
     try:
-        with opened(replace(job, target=Target(job.target.runtime))) as subject:
+        with open_session(replace(job, target=Target(job.target.runtime))) as subject:
             return subject.outputs() or []
     except LayerscopeError as error:
         raise RunError(
@@ -95,7 +97,7 @@ def _outputs_here(job: Job) -> list[Array]:
         ) from error
 
 
-def judged(
+def check_outputs(
     subject: str,
     source: Loaded,
     expected: Sequence[Array],
@@ -116,7 +118,7 @@ def judged(
     ops = _operators(source)
     if drawn := next((op.op for op in ops if _draws_a_tensor(op)), None):
         return (), (f"{_UNCHECKED}the model draws random numbers ({drawn}).",)
-    if any(_SELECTS.search(op.op) for op in ops) and (rest := untied(expected, actual)):
+    if any(_SELECTS.search(op.op) for op in ops) and (rest := drop_ties(expected, actual)):
         partial = outputs_check(subject, rest.expected, rest.actual, precision)
         if partial.passed:
             message = f"apart from tied results, {partial.message}"
@@ -138,7 +140,7 @@ def _ignores_its_input(source: Loaded, expected: Sequence[Array], folder: Path) 
     if all(map(np.array_equal, arrays, others)):
         return False
     with suppress(LayerscopeError):
-        moved = source_outputs(with_inputs(source, others), folder)
+        moved = reference_outputs(with_inputs(source, others), folder)
         change = difference(expected, moved).relative
         return change is not None and change < _UNSEEN
     return False

@@ -48,7 +48,7 @@ _OWN_PRODUCTS = {
 }
 
 
-def measured_chip(run: Run, target: Target, precision: str) -> Chip:
+def measure_peaks(run: Run, target: Target, precision: str) -> Chip:
     """The peaks of the device that made `run`. A precision with no probe has no compute rate.
 
     Raises LayerscopeError where the probes can't run there.

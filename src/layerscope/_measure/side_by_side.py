@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
 
-from layerscope._measure.latency import Measured, measure
+from layerscope._measure.latency import Measurement, measure
 from layerscope._request import Schedule
 from layerscope._sessions.job import Job
 
@@ -14,13 +14,13 @@ SLOW_PASS_SECONDS = 30
 """Where one process for each job takes longer than this a job, no more are started."""
 
 
-def side_by_side(
+def measure_side_by_side(
     jobs: Sequence[Job], schedule: Schedule, processes: int = PROCESSES
-) -> list[list[Measured]]:
+) -> list[list[Measurement]]:
     """For each job, a measurement from each process. They share the schedule's runs."""
     runs = schedule.runs and ceil(schedule.runs / processes)
     part = replace(schedule, runs=runs, seconds=schedule.seconds / processes)
-    results: list[list[Measured]] = [[] for _ in jobs]
+    results: list[list[Measurement]] = [[] for _ in jobs]
     start = time.monotonic()
     for number in range(processes):
         alive = [n for n, done in enumerate(results) if not (done and done[-1].run.error)]

@@ -13,7 +13,7 @@ from layerscope._request import Source
 from layerscope._worker.server import serve
 
 
-def rehearse(source: Source, timeout: float) -> None:
+def try_load_in_subprocess(source: Source, timeout: float) -> None:
     """Raises RunError on a crash or a time-out. An exception is left for the caller to meet."""
     if not _readers.is_code(source.model) or source.args or source.kwargs:
         return

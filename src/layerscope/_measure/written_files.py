@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from layerscope import _readers
 from layerscope._convert import conversion
-from layerscope._measure.latency import opened
-from layerscope._measure.output_checks import source_outputs
+from layerscope._measure.latency import open_session
+from layerscope._measure.output_checks import reference_outputs
 from layerscope._request import Array, Source, parse_inputs
 from layerscope._sessions.job import Job
 
@@ -32,7 +32,7 @@ def write(job: Job, path: Path) -> Written:
 
 
 def _run(job: Job, *files: Path) -> Written:
-    with opened(replace(job, files=files)) as subject:
+    with open_session(replace(job, files=files)) as subject:
         precision = subject.finish().get("precision") or job.precision
         return Written(files, subject.outputs() or [], precision)
 
@@ -65,7 +65,7 @@ def _torchscript(job: Job, path: Path) -> tuple[Source, tuple[str, ...]]:
     from layerscope._convert import capture
 
     with capture.flat_call(job.loaded) as (flat, inputs):
-        module, warnings = capture.scripted(flat, inputs)
+        module, warnings = capture.script_module(flat, inputs)
         module.save(str(path))
     return Source(path, parse_inputs(list(inputs))), warnings
 
@@ -80,14 +80,14 @@ def _program(job: Job, path: Path) -> tuple[Source, tuple[str, ...]]:
         with suppress(Exception):
             torch.export.save(torch.export.export(flat.model, *flat.call, strict=False), path)
             return Source(path, trust=True), ()
-        torch.export.save(capture.exported(flat, inputs), path)
+        torch.export.save(capture.export_program(flat, inputs), path)
     return Source(path, trust=True), ()
 
 
 def _torch(job: Job, path: Path) -> Written:
     with conversion.converting(job.loaded, "torch"):
         source, warnings = (_program if path.suffix == ".pt2" else _torchscript)(job, path)
-    outputs = source_outputs(_readers.load(source, run=True), path.parent)
+    outputs = reference_outputs(_readers.load(source, run=True), path.parent)
     return Written((path,), outputs, job.precision, warnings)
 
 

@@ -54,7 +54,7 @@ def normalize(model: ir.Model) -> None:
     prune(model)
 
 
-def upgraded(model: ir.Model, opset: int) -> ir.Model:
+def upgrade_opset(model: ir.Model, opset: int) -> ir.Model:
     """A tidy copy in a newer opset. onnx's converter takes no model over 2 GB."""
     proto = onnx.version_converter.convert_version(ir.to_proto(model), opset)
     proto.ir_version = max(

@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from layerscope._base.errors import LayerscopeError
-from layerscope._base.files import PathLike, existing_file
+from layerscope._base.files import PathLike, check_input_file
 from layerscope._onnx import wire
 from layerscope._onnx.dtypes import DTYPES
 from layerscope._records import storage_bytes
@@ -32,7 +32,7 @@ def read_structure(path: PathLike) -> onnx.ModelProto:
     Those are marked as external data, relative to the file's folder, even where they lie in the
     file itself. Refuses what is not a whole ONNX model.
     """
-    path = existing_file(path, "model")
+    path = check_input_file(path, "model")
     model = onnx.ModelProto()
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:

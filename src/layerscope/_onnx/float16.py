@@ -21,7 +21,7 @@ _KEPT = ("CumSum", "Range", "TopK", "RoiAlign", "Upsample", "Cast", "CastLike", 
 _HALF, _FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
-def halve(model: ir.Model) -> None:
+def convert_to_float16(model: ir.Model) -> None:
     """Leaves Casts that nothing reads, for the caller to prune."""
     ShapeInferencePass(strict_mode=False)(model)
     halves: dict[ir.Value | None, ir.Value] = {}

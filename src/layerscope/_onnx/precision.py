@@ -13,7 +13,7 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedOpsetsPass
 from layerscope._base.errors import LayerscopeError, RunError, describe
 from layerscope._onnx import cleanup, interface, storage
 from layerscope._onnx.editing import is_constant
-from layerscope._onnx.float16 import halve
+from layerscope._onnx.float16 import convert_to_float16
 from layerscope._request import Array
 
 _PER_CHANNEL_OPSET = 13
@@ -22,7 +22,7 @@ _PRODUCTS = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
 _DYNAMIC = ["Conv", "MatMul", "Gather"]
 
 
-def lowered(
+def convert_precision(
     model: Path,
     output: Path,
     *,
@@ -40,7 +40,7 @@ def lowered(
             result = storage.load(model)
             if int8 or fp16:
                 cleanup.clean(result)  # a BatchNorm left between layers would stay in float
-                result = lowered_model(result, int8, calibration, Path(folder))
+                result = convert_model_precision(result, int8, calibration, Path(folder))
                 interface.restore(result, storage.load(model))
             storage.save(result, output)
         except LayerscopeError:
@@ -51,7 +51,7 @@ def lowered(
             ) from error
 
 
-def lowered_model(
+def convert_model_precision(
     model: ir.Model, int8: bool, calibration: Sequence[Mapping[str, Array]], folder: Path
 ) -> ir.Model:
     """In int8, or else float16. `folder` must last as long as the result."""
@@ -59,7 +59,7 @@ def lowered_model(
     if int8:
         model = _quantized(model, folder, calibration)
     else:
-        halve(model)
+        convert_to_float16(model)
     model.graph.sort()
     cleanup.prune(model)
     RemoveUnusedOpsetsPass()(model)
@@ -73,7 +73,7 @@ def _quantized(
 
     source, target = folder / "float.onnx", folder / "int8.onnx"
     if model.opset_imports.get("", 0) < _PER_CHANNEL_OPSET and not storage.is_large(model):
-        model = cleanup.upgraded(model, _PER_CHANNEL_OPSET)
+        model = cleanup.upgrade_opset(model, _PER_CHANNEL_OPSET)
     NameFixPass()(model)  # the quantiser knows nodes by name
     storage.save(model, source)
     options = {

@@ -13,7 +13,7 @@ from layerscope._onnx.nodes import defined_names, named_nodes
 STAMP = re.compile(r"__[nt]\d+__")
 
 
-def stamped_copy(path: PathLike, folder: PathLike) -> tuple[Path, dict[str, str]]:
+def write_stamped_copy(path: PathLike, folder: PathLike) -> tuple[Path, dict[str, str]]:
     """Write a runnable copy into `folder`; also return each stamp's `Op.name` or `Tensor.name`.
 
     Nodes of the main graph become `__n<number>__`, and its internal values and initializers
@@ -35,7 +35,7 @@ def stamped_copy(path: PathLike, folder: PathLike) -> tuple[Path, dict[str, str]
     return target, originals
 
 
-def unstamped(text: str, originals: Mapping[str, str]) -> str:
+def remove_stamps(text: str, originals: Mapping[str, str]) -> str:
     """A name that a runtime made of stamps, in the model's own words."""
     return STAMP.sub(lambda found: originals.get(found[0], ""), text)
 

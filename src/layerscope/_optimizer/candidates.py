@@ -17,10 +17,10 @@ from layerscope._onnx.file import onnx_bytes, onnx_files, read_structure
 from layerscope._optimizer import checks, probes, steps
 from layerscope._optimizer.checks import Outcome
 from layerscope._optimizer.engines import ENGINES
-from layerscope._optimizer.options import FREEZE, Wishes
+from layerscope._optimizer.options import FREEZE, OptimizeOptions
 from layerscope._optimizer.sandbox import Sandbox
 from layerscope._readers.onnx import ports
-from layerscope._readers.onnx.arrays import arrays
+from layerscope._readers.onnx.arrays import make_feeds
 from layerscope._request import Loaded, Source, parse_inputs
 from layerscope._request.calibration import calibration_feeds
 
@@ -49,11 +49,13 @@ class Entry:
         return any(map(steps.is_lossy, self.steps))
 
 
-class Workshop:
+class CandidateStore:
     """`entries` starts with the original. Every file is called `file_name`, in a folder of its
     own, so that a large model's reference to its data file holds wherever it is copied."""
 
-    def __init__(self, wishes: Wishes, sandbox: Sandbox, folder: Path, file_name: str) -> None:
+    def __init__(
+        self, wishes: OptimizeOptions, sandbox: Sandbox, folder: Path, file_name: str
+    ) -> None:
         self.entries: list[Entry] = []
         self.notes: tuple[str, ...] = ()
         self._wishes, self._sandbox = wishes, sandbox
@@ -89,7 +91,7 @@ class Workshop:
         """Read the calibration data. Where the user gave no sizes, it is the best guess at them."""
         source, picked = probes.sized(graph, loaded.source, probes.USUAL_SIZES[0])
         free = probes.free_axes(graph) if picked and not loaded.source.inputs else {}
-        self._samples = calibration_feeds(path, arrays(ports.bind(graph, source)), free)
+        self._samples = calibration_feeds(path, make_feeds(ports.bind(graph, source)), free)
         if not free:
             return loaded
         sizes = probes.in_words(self._samples[0])
@@ -100,7 +102,7 @@ class Workshop:
     def _adopt(self, path: Path, source: Source) -> Path:
         wishes = self._wishes
         binding = ports.bind(read_structure(path).graph, source)
-        self.feeds = arrays(binding)
+        self.feeds = make_feeds(binding)
         if wishes.fix_shapes or FREEZE in wishes.apply or len(onnx_files(path)) > 1:
             pinned = {name: spec.shape for name, spec in binding.specs.items() if not spec.items}
             copy = self._new_path()
@@ -170,14 +172,14 @@ def _unrunnable(name: str, guessed: bool, error: RunError) -> RunError:
 
 @contextmanager
 def opened(
-    loaded: Loaded, wishes: Wishes, folder: Path, file_name: str, timeout: float | None
-) -> Iterator[Workshop]:
+    loaded: Loaded, wishes: OptimizeOptions, folder: Path, file_name: str, timeout: float | None
+) -> Iterator[CandidateStore]:
     """A workshop for an ONNX model. Its files go into `folder`."""
     assert loaded.path
     size = onnx_bytes(loaded.path)
     sandbox = Sandbox(folder, timeout or _STEP_SECONDS + size // _BYTES_A_SECOND)
     try:
-        workshop = Workshop(wishes, sandbox, folder, file_name)
+        workshop = CandidateStore(wishes, sandbox, folder, file_name)
         workshop.take(replace(loaded, path=loaded.path.absolute()))
         yield workshop
     finally:

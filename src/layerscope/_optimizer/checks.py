@@ -22,7 +22,7 @@ from layerscope._onnx import editing as e
 from layerscope._onnx.file import onnx_bytes, read_structure
 from layerscope._optimizer.probes import TEXT, Feeds, Probe
 from layerscope._request import Array
-from layerscope._worker.adapters import flattened
+from layerscope._worker.adapters import flatten
 
 TOLERANCES: Mapping[str, float] = {
     "float64": 1e-6,
@@ -38,14 +38,14 @@ GROWTH_BYTES, GROWTH_SHARE = 64_000, 0.05
 _MOST_BRANCHES = 32
 
 
-class Case(NamedTuple):
+class ReferenceCase(NamedTuple):
     title: str
     feeds: Feeds
     expected: list[Array]
     resized: bool
 
 
-class Facts(NamedTuple):
+class ModelFacts(NamedTuple):
     signature: dict[str, Any]
     complaint: str | None  # onnx.checker's
     file_bytes: int
@@ -61,8 +61,8 @@ class Reference:
     """The original, as candidates are held to it. `turned` has its outputs on the first case with
     one If turned the other way, by the name of that If's switch."""
 
-    facts: Facts
-    cases: list[Case]
+    facts: ModelFacts
+    cases: list[ReferenceCase]
     runtime_ops: bool
     turned: Mapping[str, list[Array]] = field(default_factory=dict)
 
@@ -79,11 +79,13 @@ def reference(path: Path, probes: Sequence[Probe], runtime_ops: bool) -> Referen
     """Raises what the runtime raised, if the original does not run on the first probe."""
     facts = _facts(path)
     with _opened(path, facts) as run:
-        cases = [Case(probes[0].title, probes[0].choices[0], run(probes[0].choices[0]), False)]
+        cases = [
+            ReferenceCase(probes[0].title, probes[0].choices[0], run(probes[0].choices[0]), False)
+        ]
         for probe in probes[1:]:
             for feeds in probe.choices:
                 with suppress(Exception):  # a model need not take every size or value
-                    cases.append(Case(probe.title, feeds, run(feeds), probe.resized))
+                    cases.append(ReferenceCase(probe.title, feeds, run(feeds), probe.resized))
                     break
     if facts.draws:  # a failed run may have drawn numbers too, which no candidate's will
         with _opened(path, facts) as run:
@@ -122,17 +124,17 @@ def _cause(error: Exception) -> str:
     return textwrap.shorten(text, 240, placeholder="...")
 
 
-def _turned_cases(original: Reference, facts: Facts) -> list[Case]:
+def _turned_cases(original: Reference, facts: ModelFacts) -> list[ReferenceCase]:
     title, feeds = "a branch that the inputs don't take", original.cases[0].feeds
     switches = branches.matched(original.facts.switches, facts.switches)
     return [
-        Case(title, {**feeds, switches[name]: np.array(True)}, expected, False)
+        ReferenceCase(title, {**feeds, switches[name]: np.array(True)}, expected, False)
         for name, expected in original.turned.items()
         if name in switches
     ]
 
 
-def _facts(path: Path) -> Facts:
+def _facts(path: Path) -> ModelFacts:
     complaint = None
     try:
         onnx.checker.check_model(path)
@@ -145,7 +147,7 @@ def _facts(path: Path) -> Facts:
     cleanup.tidy(model)
     values = (value for node in model.graph for value in node.outputs)
     dtypes = {dtype.numpy().name for dtype in set(map(e.dtype, values)) if dtype}
-    return Facts(
+    return ModelFacts(
         interface.signature(read_structure(path)),
         complaint,
         onnx_bytes(path),
@@ -157,7 +159,7 @@ def _facts(path: Path) -> Facts:
     )
 
 
-def _structural_faults(original: Reference, after: Facts, lossy: bool) -> Iterator[str]:
+def _structural_faults(original: Reference, after: ModelFacts, lossy: bool) -> Iterator[str]:
     before = original.facts
     for part, value in before.signature.items():
         if after.signature[part] != value:
@@ -179,7 +181,7 @@ def _structural_faults(original: Reference, after: Facts, lossy: bool) -> Iterat
 
 @contextmanager
 def _opened(
-    path: Path, facts: Facts, switched: bool = False
+    path: Path, facts: ModelFacts, switched: bool = False
 ) -> Iterator[Callable[[Feeds], list[Array]]]:
     """With the runtime's own optimisation off, which could hide a fault or make one."""
     import onnxruntime
@@ -193,7 +195,7 @@ def _opened(
         session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
 
         def run(feeds: Feeds) -> list[Array]:
-            leaves = flattened(session.run(None, feeds), lambda v: not isinstance(v, list | dict))
+            leaves = flatten(session.run(None, feeds), lambda v: not isinstance(v, list | dict))
             return list(map(np.asarray, leaves))
 
         yield run
@@ -213,7 +215,7 @@ def _steered(path: Path, folder: Path, switched: bool) -> Path:
     return folder / "steered.onnx"
 
 
-Pairs = Sequence[tuple[Case, list[Array]]]
+Pairs = Sequence[tuple[ReferenceCase, list[Array]]]
 
 
 def _agreement(pairs: Pairs, tolerance: float) -> Outcome:

@@ -9,13 +9,13 @@ from layerscope._onnx.rewrites import REWRITES
 from layerscope._onnx.rewrites.activations import FINDERS, WRITERS
 from layerscope._optimizer.engines import chosen_engines
 from layerscope._optimizer.steps import PRECISIONS
-from layerscope._request.target import check_lowering, several
+from layerscope._request.target import check_precision_flags, parse_list
 
 FREEZE = "freeze-initializers"
 
 
 @dataclass(frozen=True)
-class Wishes:
+class OptimizeOptions:
     """The fields are the flags of the same names. Build it with `of`."""
 
     engines: tuple[str, ...]
@@ -29,14 +29,16 @@ class Wishes:
     runtime_ops: bool = False
 
     @classmethod
-    def of(cls, only: Any = None, apply: Any = None, replace: Any = None, **flags: Any) -> "Wishes":
-        present, missing = chosen_engines(several(only), flags.get("runtime_ops", False))
-        forced = tuple(map(_forced, several(apply)))
+    def of(
+        cls, only: Any = None, apply: Any = None, replace: Any = None, **flags: Any
+    ) -> "OptimizeOptions":
+        present, missing = chosen_engines(parse_list(only), flags.get("runtime_ops", False))
+        forced = tuple(map(_forced, parse_list(apply)))
         flags |= {name: flags.get(name, False) or name in forced for name in PRECISIONS}
-        check_lowering(flags["int8"], flags["fp16"], flags.get("calibration"))
+        check_precision_flags(flags["int8"], flags["fp16"], flags.get("calibration"))
         if isinstance(replace, dict):
             replace = [f"{old}={new}" for old, new in replace.items()]
-        replacements = tuple(map(_replacement, several(replace)))
+        replacements = tuple(map(_replacement, parse_list(replace)))
         return cls(tuple(present), tuple(missing), forced, replacements, **flags)
 
     @property

@@ -10,7 +10,7 @@ import onnx
 
 from layerscope._base import units as units
 from layerscope._readers.onnx import ports
-from layerscope._readers.onnx.arrays import arrays
+from layerscope._readers.onnx.arrays import make_feeds
 from layerscope._request import Array, InputSpec, Source
 
 Feeds = dict[str, Any]
@@ -62,7 +62,7 @@ def probes(
 ) -> list[Probe]:
     """The first is the input that is timed."""
     binding = ports.bind(graph, source)
-    feeds = arrays(binding)
+    feeds = make_feeds(binding)
     own = {name for name, spec in binding.specs.items() if spec.data is not None}
     found = [Probe("your input" if own else "random input", [feeds])]
     found += [Probe("your samples", [dict(sample)]) for sample in samples[:_OWN_SAMPLES]]
@@ -178,4 +178,4 @@ def _resized(
         rest = tuple(spec for spec in specs if spec.name != "attention_mask")
         if not ports.bind(graph, Source(None, rest)).open_ports():
             specs = list(rest)
-    return arrays(ports.bind(graph, Source(None, tuple(specs))))
+    return make_feeds(ports.bind(graph, Source(None, tuple(specs))))

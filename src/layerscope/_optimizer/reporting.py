@@ -9,10 +9,10 @@ from layerscope._base import units as units
 from layerscope._base.errors import install_command
 from layerscope._onnx.file import onnx_files, read_structure
 from layerscope._optimizer import probes
-from layerscope._optimizer.candidates import Entry, Workshop
-from layerscope._optimizer.checks import Case
-from layerscope._optimizer.options import FREEZE, Wishes
-from layerscope._optimizer.search import Heat, is_ruined
+from layerscope._optimizer.candidates import CandidateStore, Entry
+from layerscope._optimizer.checks import ReferenceCase
+from layerscope._optimizer.options import FREEZE, OptimizeOptions
+from layerscope._optimizer.search import TimingRound, exceeds_error_limit
 from layerscope._optimizer.steps import is_lossy
 from layerscope._records import Candidate, Check, Effect, Run
 
@@ -21,7 +21,7 @@ _INERT = 1e-3
 
 
 def rows(
-    entries: Sequence[Entry], winner: Entry, heats: Sequence[Heat], wishes: Wishes
+    entries: Sequence[Entry], winner: Entry, heats: Sequence[TimingRound], wishes: OptimizeOptions
 ) -> tuple[list[Candidate], list[Run]]:
     """The candidates, and the runs that they point at. A run that failed is only a verdict."""
     candidates: list[Candidate] = []
@@ -48,9 +48,9 @@ def rows(
     return candidates, runs
 
 
-def _row(entry: Entry, wishes: Wishes) -> Candidate:
+def _row(entry: Entry, wishes: OptimizeOptions) -> Candidate:
     fault = entry.outcome.fault
-    if is_ruined(entry, wishes):
+    if exceeds_error_limit(entry, wishes):
         fault = f"its outputs drift by {units.percent(entry.outcome.relative_error)}"
         fault += f"; --apply {entry.steps[-1]} writes it all the same"
     trouble = f"failed: {entry.failure}" if entry.failure else fault and f"refused: {fault}"
@@ -73,7 +73,7 @@ def _effect(entry: Entry) -> Effect:
     return "calibrate" if "int8" in entry.steps else "depends" if entry.lossy else "rounding"
 
 
-def result_checks(shop: Workshop, winner: Entry, subject: str) -> tuple[Check, ...]:
+def result_checks(shop: CandidateStore, winner: Entry, subject: str) -> tuple[Check, ...]:
     """The checks that the winner passed in order to win."""
     _, max_abs, relative = winner.outcome
     cases = shop.reference.cases
@@ -103,14 +103,14 @@ def result_checks(shop: Workshop, winner: Entry, subject: str) -> tuple[Check, .
     )
 
 
-def _is_inert(cases: Sequence[Case]) -> bool:
+def _is_inert(cases: Sequence[ReferenceCase]) -> bool:
     """As in a deep network with untrained weights, where only the last bias gets through."""
     first, *others = (case for case in cases if not case.resized)
     moves = [difference(first.expected, other.expected).relative for other in others]
     return bool(first.feeds and moves) and all(m is not None and m < _INERT for m in moves)
 
 
-def notes(shop: Workshop, winner: Entry, wishes: Wishes) -> Iterator[str]:
+def notes(shop: CandidateStore, winner: Entry, wishes: OptimizeOptions) -> Iterator[str]:
     yield from shop.notes
     model = read_structure(shop.entries[0].path)
     if wishes.fix_shapes:
@@ -139,7 +139,9 @@ def notes(shop: Workshop, winner: Entry, wishes: Wishes) -> Iterator[str]:
         yield "The int8 is dynamic. With --calibration it is static, which suits convolutions."
 
 
-def warnings(candidates: Sequence[Candidate], winner: Entry, wishes: Wishes) -> Iterator[str]:
+def warnings(
+    candidates: Sequence[Candidate], winner: Entry, wishes: OptimizeOptions
+) -> Iterator[str]:
     for step in dict.fromkeys((*wishes.required, *["int8"] * wishes.int8)):
         if step not in winner.steps:
             yield f"The result is without {step}: {_why_not(step, candidates)}"

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from layerscope._base.errors import LayerscopeError, RunError, describe
-from layerscope._base.processes import end_tree, how_it_ended
+from layerscope._base.processes import describe_exit, kill_process_tree
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Sandbox:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(5)
             self.close()
-            raise RunError(how_it_ended(child.returncode))
+            raise RunError(describe_exit(child.returncode))
         error, result = pickle.loads(answer)
         if error:
             raise RunError(error)
@@ -77,7 +77,7 @@ class Sandbox:
     def close(self) -> None:
         child, self._child = self._child, None
         if child:
-            end_tree(child)
+            kill_process_tree(child)
 
 
 def _send(stream: IO[bytes], message: Any) -> None:

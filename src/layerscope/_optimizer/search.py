@@ -7,26 +7,26 @@ again in fresh processes, so that a candidate which was only lucky does not win.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from layerscope._analysis.ratio import latency_ratio, merged
+from layerscope._analysis.ratio import latency_ratio, merge_runs
 from layerscope._onnx.rewrites import REWRITES
-from layerscope._optimizer.candidates import ORIGINAL, Entry, Workshop
+from layerscope._optimizer.candidates import ORIGINAL, CandidateStore, Entry
 from layerscope._optimizer.engines import OWN
-from layerscope._optimizer.options import Wishes
+from layerscope._optimizer.options import OptimizeOptions
 from layerscope._optimizer.steps import PRECISIONS
 from layerscope._records import Ratio, Run
 
 PROMISING = 0.97
 """A rewrite that takes this share of the time or less is combined with the others that do."""
-HOPELESS = 1.3
+MAX_SLOWDOWN = 1.3
 """A candidate that takes this many times the fastest one's time is not timed again."""
-RUINED = 0.5
+MAX_LOSSY_ERROR = 0.5
 """A lower precision with a relative error beyond this is refused, unless `--apply` names it."""
 
 Clock = Callable[[Sequence[Entry], bool], list[list[Run]]]
 """Times candidates in turn, briefly or (True) thoroughly. Gives each a run for every process."""
 
 
-class Heat:
+class TimingRound:
     """Candidates that were timed side by side."""
 
     def __init__(self, entries: Iterable[Entry], clock: Clock, thorough: bool) -> None:
@@ -36,7 +36,7 @@ class Heat:
         self._runs = dict(zip(distinct, clock(list(distinct.values()), thorough), strict=True))
 
     def run(self, entry: Entry) -> Run | None:
-        return merged(self._runs[entry.path]) if entry.path in self._runs else None
+        return merge_runs(self._runs[entry.path]) if entry.path in self._runs else None
 
     def failed(self, entry: Entry) -> bool:
         return any(run.error for run in self._runs.get(entry.path, ()))
@@ -73,28 +73,30 @@ def _preference(entry: Entry) -> tuple[bool, int]:
     return "int8" not in entry.steps, entry.nodes or 0
 
 
-def search(shop: Workshop, wishes: Wishes, clock: Clock) -> tuple[Entry, list[Heat]]:
+def search(
+    shop: CandidateStore, wishes: OptimizeOptions, clock: Clock
+) -> tuple[Entry, list[TimingRound]]:
     """The winner, and the heats with the most thorough first."""
     original, first = shop.entries[0], _first_heat(shop, wishes, clock)
     eligible = _eligible(shop.entries, wishes, [first])
     finalists = _finalists(eligible, first)
     if all(entry.path == original.path for entry in finalists):
         return original, [first]
-    final = Heat([original, *finalists], clock, True)
+    final = TimingRound([original, *finalists], clock, True)
     eligible = _eligible(shop.entries, wishes, [first, final])
     if standing := [entry for entry in eligible if final.run(entry)]:
         return final.best(standing), [final, first]
     return first.best(eligible or [original]), [final, first]  # the target ran no finalist
 
 
-def _first_heat(shop: Workshop, wishes: Wishes, clock: Clock) -> Heat:
+def _first_heat(shop: CandidateStore, wishes: OptimizeOptions, clock: Clock) -> TimingRound:
     """Times each engine and each rewrite alone, and makes the combinations that this suggests."""
     original = shop.entries[0]
     cleaned = _passed({name: shop.attempt(original, name) for name in wishes.engines})
     base = cleaned.get(OWN, original)
     names = REWRITES if OWN in wishes.engines else wishes.rewrites
     singles = _passed({name: shop.attempt(base, wanted=[name]) for name in names})
-    heat = Heat((entry for entry in shop.entries if entry.passed), clock, False)
+    heat = TimingRound((entry for entry in shop.entries if entry.passed), clock, False)
     best = heat.best([original, *cleaned.values()])
     forced = [name for name in singles if name in wishes.rewrites]
     paying = [name for name in singles if heat.time(singles[name]) < PROMISING * heat.time(base)]
@@ -113,7 +115,7 @@ def _passed(attempts: Mapping[str, Entry | None]) -> dict[str, Entry]:
 
 
 def _combinations(
-    wishes: Wishes, forced: list[str], paying: list[str], harmless: list[str]
+    wishes: OptimizeOptions, forced: list[str], paying: list[str], harmless: list[str]
 ) -> list[tuple[str, ...]]:
     """A small gain shows only once the large ones are made, hence the try with all the harmless."""
     always = [*wishes.replace, *forced]
@@ -128,25 +130,27 @@ def _combinations(
     return list(dict.fromkeys(tuple(dict.fromkeys(steps)) for steps in lists if steps))
 
 
-def is_ruined(entry: Entry, wishes: Wishes) -> bool:
+def exceeds_error_limit(entry: Entry, wishes: OptimizeOptions) -> bool:
     lowered = any(step in entry.steps and step not in wishes.apply for step in PRECISIONS)
-    return lowered and not wishes.replace and (entry.outcome.relative_error or 0) > RUINED
+    return lowered and not wishes.replace and (entry.outcome.relative_error or 0) > MAX_LOSSY_ERROR
 
 
-def _eligible(entries: Sequence[Entry], wishes: Wishes, heats: Sequence[Heat]) -> list[Entry]:
+def _eligible(
+    entries: Sequence[Entry], wishes: OptimizeOptions, heats: Sequence[TimingRound]
+) -> list[Entry]:
     """Those that have as many of the required steps as any has."""
-    sound = [entry for entry in entries if entry.passed and not is_ruined(entry, wishes)]
+    sound = [entry for entry in entries if entry.passed and not exceeds_error_limit(entry, wishes)]
     sound = [entry for entry in sound if not any(heat.failed(entry) for heat in heats)]
     counts = [len({*wishes.required} & {*entry.steps}) for entry in sound]
     return [entry for entry, count in zip(sound, counts, strict=True) if count == max(counts)]
 
 
-def _finalists(entries: Sequence[Entry], heat: Heat) -> list[Entry]:
+def _finalists(entries: Sequence[Entry], heat: TimingRound) -> list[Entry]:
     """The smallest, those faster than all smaller ones, and those that are not timed yet."""
     timed = sorted((entry for entry in entries if heat.run(entry)), key=_preference)
     records = timed[:1]
     for entry in timed:
         if heat.time(entry) < heat.time(records[-1]):
             records.append(entry)
-    close = [one for one in records[1:] if heat.time(one) <= HOPELESS * heat.time(records[-1])]
+    close = [one for one in records[1:] if heat.time(one) <= MAX_SLOWDOWN * heat.time(records[-1])]
     return [*records[:1], *close, *(entry for entry in entries if not heat.run(entry))]

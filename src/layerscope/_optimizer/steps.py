@@ -58,7 +58,9 @@ def make(recipe: Recipe, original: Path, target: Path) -> Made | None:
         done += [step] * bool(count)
     for step in (step for step in recipe.steps if step in PRECISIONS):
         conversions = _count(model, *_CONVERSIONS)
-        model = precision.lowered_model(model, step == "int8", recipe.calibration, target.parent)
+        model = precision.convert_model_precision(
+            model, step == "int8", recipe.calibration, target.parent
+        )
         done += [step] * (_count(model, *_CONVERSIONS) > conversions)
     if not (done or recipe.engine):
         return None
@@ -78,7 +80,7 @@ def _edited(model: ir.Model, step: str, upgrade: bool) -> tuple[ir.Model, int]:
     if model.opset_imports.get("", 0) < rewrite.opset:
         if not upgrade:
             return model, 0
-        edited = cleanup.upgraded(model, rewrite.opset)
+        edited = cleanup.upgrade_opset(model, rewrite.opset)
     count = Editor(edited).rewrite(rewrite.rule)
     cleanup.prune(edited)
     return edited if count else model, count

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from layerscope._base.errors import LayerscopeError, describe, missing_extra
-from layerscope._base.files import existing_file
+from layerscope._base.files import check_input_file
 from layerscope._request import Source
 
 _FRAMEWORK_EXTRAS = {
@@ -29,7 +29,7 @@ _FRAMEWORK_EXTRAS = {
 def build(source: Source, place: str, name: str) -> Source:
     """The source with the built model in it, and with the call that its factory gave, if any."""
     is_file = place.endswith(".py")
-    folder = existing_file(place, "model").resolve().parent if is_file else Path.cwd()
+    folder = check_input_file(place, "model").resolve().parent if is_file else Path.cwd()
     with _on_path(folder), redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No ccache found")  # Paddle says it on every import
         factory = _attribute(_import(place), name, place)

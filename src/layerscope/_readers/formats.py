@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from layerscope._base.errors import LayerscopeError
-from layerscope._base.files import existing_file
+from layerscope._base.files import check_input_file
 
 
 class Format(NamedTuple):
@@ -59,7 +59,7 @@ def object_format(model: Any) -> str:
 
 
 def file_format(path: Path) -> str:
-    if not existing_file(path, "model").is_file():
+    if not check_input_file(path, "model").is_file():
         raise LayerscopeError(f"{path} is a pipe or a device. Save the model to a file first.")
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
-from layerscope._base.gc import collector_paused
+from layerscope._base.gc import pause_gc
 from layerscope._records import ReportData, codec
 from layerscope._render import markdown
 from layerscope._render.document import document
@@ -46,7 +46,7 @@ _FORMATS: Mapping[str, Callable[[ReportData], str]] = {
 }
 
 
-@collector_paused()
+@pause_gc()
 def render(report: ReportData, format_name: str, *, color: bool = False) -> str:
     if format_name == "table":
         return Terminal(screen_width(), color).draw(document(report))

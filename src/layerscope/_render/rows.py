@@ -64,7 +64,7 @@ SORT_KEYS: Mapping[str, Callable[[Row], float | None]] = {
 }
 
 
-def checked_view(view: View, *, timed: bool) -> View:
+def check_view(view: View, *, timed: bool) -> View:
     keys = [key for key in SORT_KEYS if timed or key != "time"]
     if view.sort is not None and view.sort not in keys:
         hint = " To sort by time, use layerscope profile." if view.sort == "time" else ""

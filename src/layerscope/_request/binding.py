@@ -19,7 +19,7 @@ class Declared(NamedTuple):
     dtype: str | None = None
 
 
-def bound(loaded: Loaded, declared: Sequence[Declared] | None) -> dict[str, Array]:
+def bind_file_inputs(loaded: Loaded, declared: Sequence[Declared] | None) -> dict[str, Array]:
     """The feeds, in the file's order. `declared` is None where the file can't be read here."""
     source = loaded.source
     specs = source.inputs + parse_inputs(list(source.args or ())) + parse_inputs(source.kwargs)

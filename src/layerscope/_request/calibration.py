@@ -8,7 +8,7 @@ import numpy as np
 
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
-from layerscope._base.files import PathLike, existing_file
+from layerscope._base.files import PathLike, check_input_file
 from layerscope._request.inputs import Array, is_unnamed, read_arrays
 
 Feeds = dict[str, Array]
@@ -34,14 +34,14 @@ def calibration_feeds(
 def _files(path: PathLike) -> list[Path]:
     folder = Path(path).expanduser()
     if not folder.is_dir():
-        return [existing_file(folder, "calibration data")]
+        return [check_input_file(folder, "calibration data")]
     files = sorted(file for file in folder.iterdir() if file.suffix.lower() in (".npy", ".npz"))
     if not files:
         raise LayerscopeError(
             f"The folder {folder} holds no .npy or .npz file. Save the calibration samples there "
             "with numpy.save, prepared as the model's input is."
         )
-    return [existing_file(file, "calibration data") for file in files]
+    return [check_input_file(file, "calibration data") for file in files]
 
 
 def _samples(file: Path, feeds: Mapping[str, Array], free: Free) -> Iterator[Feeds]:

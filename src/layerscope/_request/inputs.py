@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from layerscope._base.errors import LayerscopeError, describe
-from layerscope._base.files import existing_file
+from layerscope._base.files import check_input_file
 from layerscope._records import DTYPE_BITS, Shape
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ def _checked_shape(dims: Any, shown: str) -> Shape:
 def _from_file(name: str) -> list[InputSpec]:
     return [
         replace(_specs(array)[0], name=None if is_unnamed(key) else key)
-        for key, array in read_arrays(existing_file(name, "input")).items()
+        for key, array in read_arrays(check_input_file(name, "input")).items()
     ]
 
 

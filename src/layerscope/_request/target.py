@@ -41,7 +41,7 @@ class Target:
                 "Give the host or serial alone."
             )
         _check_range("--threads", self.threads, 1, 4096)
-        check_lowering(self.int8, self.fp16, self.calibration)
+        check_precision_flags(self.int8, self.fp16, self.calibration)
         _ = self.core_numbers
 
     @property
@@ -92,7 +92,7 @@ class Schedule:
             raise LayerscopeError(f"--timeout takes a number of seconds, not {self.timeout}.")
 
 
-def check_lowering(int8: bool, fp16: bool, calibration: PathLike | None) -> None:
+def check_precision_flags(int8: bool, fp16: bool, calibration: PathLike | None) -> None:
     if int8 and fp16:
         raise LayerscopeError("--int8 and --fp16 exclude each other. Choose one.")
     if not isinstance(calibration, str | os.PathLike | None):
@@ -106,7 +106,7 @@ def _check_range(flag: str, value: Any, low: int, high: int) -> None:
         raise LayerscopeError(f"{flag} takes a whole number from {low} to {high:,}, not {value}.")
 
 
-def several(value: Any) -> list[str]:
+def parse_list(value: Any) -> list[str]:
     """One value, a list or a text with commas, as a list with no repeats."""
     if value is None:
         return []
@@ -114,8 +114,8 @@ def several(value: Any) -> list[str]:
     return list(dict.fromkeys(part.strip() for item in items for part in str(item).split(",")))
 
 
-def several_counts(flag: str, value: Any) -> list[int]:
-    counts = [int(text) if text.isdecimal() else text for text in several(value)]
+def parse_counts(flag: str, value: Any) -> list[int]:
+    counts = [int(text) if text.isdecimal() else text for text in parse_list(value)]
     for count in counts:
         _check_range(flag, count, 1, 1_000_000)
     return list(map(int, counts))

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from layerscope import _worker
 from layerscope._base.child import WorkerError
 from layerscope._base.errors import RunError
-from layerscope._devices.device import Device, quoted
+from layerscope._devices.device import Device, quote_output
 from layerscope._devices.workspace import Workspace
 from layerscope._request import Target
 from layerscope._runtimes import RUNTIMES
-from layerscope._sessions.device import ServedSubject
+from layerscope._sessions.device import DeviceSession
 from layerscope._sessions.job import Job
 
 OLDEST = (3, 8)
@@ -59,7 +59,7 @@ def probe(device: Device, named: str | None) -> Interpreter:
         cause = f"{name} on {device.name} is Python {version[0]}.{version[1]}, and 3.8 is needed"
     else:
         said = reply.text.partition("\n")[2]
-        cause = f"{device.name} has no working {name}{quoted(said)}"
+        cause = f"{device.name} has no working {name}{quote_output(said)}"
     remedy = "Install it there (apt install python3 python3-pip), or give --python or --runner."
     return Interpreter(name, trouble=f"{cause}. {remedy}")
 
@@ -82,7 +82,7 @@ def write_worker(file: Path) -> None:
             archive.write(source, f"{_PACKAGE}/{source.relative_to(home).as_posix()}")
 
 
-class PythonSubject(ServedSubject):
+class BoardPythonSession(DeviceSession):
     def __init__(
         self, job: Job, workspace: Workspace, timeout: float, interpreter: Interpreter
     ) -> None:

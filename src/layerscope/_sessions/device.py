@@ -6,15 +6,15 @@ from typing import Any
 
 from layerscope._base.child import PIPES, Channel, WorkerError
 from layerscope._base.errors import RunError
-from layerscope._devices.uploads import as_named
+from layerscope._devices.uploads import name_uploads
 from layerscope._devices.workspace import Workspace
 from layerscope._sessions.job import Job
-from layerscope._sessions.local import WorkerSubject
+from layerscope._sessions.local import WorkerSession
 
 _CLIENT_FAILED = 255
 
 
-class ServedSubject(WorkerSubject):
+class DeviceSession(WorkerSession):
     """Takes over the workspace. `open` must `start` the program."""
 
     def __init__(self, job: Job, workspace: Workspace, timeout: float) -> None:
@@ -47,7 +47,7 @@ class ServedSubject(WorkerSubject):
         """Our own files go to the run's folder, since the worker writes beside them."""
         if all(file.parent == self.folder for file in files):
             return [self.workspace.put(file) for file in files]
-        return self.workspace.send(as_named(files))
+        return self.workspace.send(name_uploads(files))
 
     def fetch(self, path: str) -> Path:
         file = self.folder / PurePosixPath(path).name

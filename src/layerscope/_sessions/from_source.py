@@ -10,7 +10,7 @@ from typing import Any
 
 from layerscope import _readers, _runtimes
 from layerscope._worker.server import serve
-from layerscope._worker.session import Session
+from layerscope._worker.worker import Worker
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
         return held.enter_context(job.live(False))  # a copy would count as the model's memory
 
     with ExitStack() as held:
-        serve(lambda: Session(load_module))
+        serve(lambda: Worker(load_module))
 
 
 if __name__ == "__main__":

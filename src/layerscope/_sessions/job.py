@@ -34,7 +34,7 @@ class Job:
     context: Any = None
 
 
-class Subject(Protocol):
+class Session(Protocol):
     """An open job. Any method may raise LayerscopeError; `close` is always called.
 
     `open` and `finish` answer with fields of a Run. The other methods are those of

@@ -16,10 +16,10 @@ from layerscope._base.child import PIPES, Channel, WorkerError
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._request import Array
 from layerscope._sessions.job import Job
-from layerscope._worker.session import Session
+from layerscope._worker.worker import Worker
 
 
-class WorkerSubject:
+class WorkerSession:
     """Drives a Session. A subclass says where it runs, by `call`, and how files get there."""
 
     def __init__(self, job: Job) -> None:
@@ -76,7 +76,7 @@ class WorkerSubject:
         self.cleanup.close()
 
 
-class ChildSubject(WorkerSubject):
+class ChildSession(WorkerSession):
     """A model with no file is built again in the child, from what the user typed."""
 
     def __init__(self, job: Job, timeout: float) -> None:
@@ -97,7 +97,7 @@ class ChildSubject(WorkerSubject):
         return self._channel.call(command, *arguments)
 
 
-class InPlaceSubject(WorkerSubject):
+class InProcessSession(WorkerSession):
     """Shares the caller's process, so it has no load time, memory or time limit of its own."""
 
     def open(self) -> Mapping[str, Any]:
@@ -107,7 +107,7 @@ class InPlaceSubject(WorkerSubject):
                 "so that it runs in a process of its own."
             )
         live = self.cleanup.enter_context(self.job.live(True)) if self.job.live else None
-        self._session = Session(lambda: live)
+        self._session = Worker(lambda: live)
         self.cleanup.callback(self._session.close)
         return {**super().open(), "load_us": None}
 
@@ -129,7 +129,7 @@ def saved_arrays(path: Path) -> list[Array]:
         return [arrays[f"arr_{place}"] for place in range(len(arrays))]
 
 
-def local_subject(job: Job, timeout: float) -> WorkerSubject:
+def local_session(job: Job, timeout: float) -> WorkerSession:
     source = job.loaded.source
     named = isinstance(source.model, str | os.PathLike) and not (source.args or source.kwargs)
-    return ChildSubject(job, timeout) if named or not job.live else InPlaceSubject(job)
+    return ChildSession(job, timeout) if named or not job.live else InProcessSession(job)

@@ -13,13 +13,13 @@ from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 from layerscope._base.errors import LayerscopeError
 from layerscope._devices.workspace import Workspace
 from layerscope._request import Array
-from layerscope._sessions.device import ServedSubject
+from layerscope._sessions.device import DeviceSession
 from layerscope._sessions.job import Job
-from layerscope._worker.session import SETTLE_US
 from layerscope._worker.timing import MAX_WARMUP_US, STEADY, WINDOW_US
+from layerscope._worker.worker import SETTLE_US
 
 
-class OrtRunnerSubject(ServedSubject):
+class OrtRunnerSession(DeviceSession):
     def __init__(self, job: Job, workspace: Workspace, timeout: float, runner: Path) -> None:
         super().__init__(job, workspace, timeout)
         self._runner = runner

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from onnx.numpy_helper import from_array
 
 from layerscope._base.errors import LayerscopeError
-from layerscope._devices.uploads import as_named
+from layerscope._devices.uploads import name_uploads
 from layerscope._onnx.file import read_structure
 from layerscope._sessions.job import Job
 
@@ -15,7 +15,7 @@ RESULTS = "results.csv"
 TRACE, OPTIMIZED = "trace", "optimized.onnx"
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     """One start of a program. `model` is the path on the device."""
 
     job: Job
@@ -36,7 +36,7 @@ class Tool(NamedTuple):
 
     name: str
     files: Callable[[Job, Path], dict[str, Path]]
-    flags: Callable[[Call], list[str]]
+    flags: Callable[[Invocation], list[str]]
     warms_up: bool = True
     sets_threads: bool = True
     times_layers: bool = False
@@ -49,7 +49,7 @@ def _model_as(name: str) -> Callable[[Job, Path], dict[str, Path]]:
     return lambda job, folder: {name: job.files[0]}
 
 
-def _speed_benchmark_torch(call: Call) -> list[str]:
+def _speed_benchmark_torch(call: Invocation) -> list[str]:
     spelling = {"float32": "float", "uint8": "uint8_t", "int64": "int64"}
     arrays = list(call.job.feeds.values())
     flags = [f"--model={call.model}", f"--warmup={call.warmup}", f"--iter={call.runs}"]
@@ -74,7 +74,7 @@ def _is_resized(job: Job) -> bool:
     return not job.converted and bool(source.inputs or source.args or source.batch)
 
 
-def _executor_runner(call: Call) -> list[str]:
+def _executor_runner(call: Invocation) -> list[str]:
     if call.job.loaded.source.batch and not call.job.converted:
         raise LayerscopeError(
             "executor_runner runs the sizes that the file declares. Leave --batch out."
@@ -83,7 +83,7 @@ def _executor_runner(call: Call) -> list[str]:
     return [f"--model_path={call.model}", f"--num_executions={call.warmup + call.runs}", *threads]
 
 
-def _benchmark_model(call: Call) -> list[str]:
+def _benchmark_model(call: Invocation) -> list[str]:
     """Its counts are only minima, unless the times beside them are 0."""
     flags = [f"--graph={call.model}", f"--num_runs={call.runs}", "--min_secs=0"]
     flags += ["--max_secs=1000000", f"--warmup_runs={call.warmup}", "--warmup_min_secs=0"]
@@ -96,7 +96,7 @@ def _benchmark_model(call: Call) -> list[str]:
     return flags + (["--enable_op_profiling=true"] if call.profile else [])
 
 
-def _benchncnn(call: Call) -> list[str]:
+def _benchncnn(call: Invocation) -> list[str]:
     """After the counts: all cores, no GPU, no pause to cool. Sizes run w, h, d, c: no batch."""
     shapes = []
     batch_axes = call.job.options["inputs"].values()
@@ -121,7 +121,7 @@ def _can_make_inputs(job: Job) -> bool:
 
 def _perf_test_files(job: Job, folder: Path) -> dict[str, Path]:
     """Without -I it reads the inputs from a folder beside the model."""
-    files = {"model.onnx": job.files[0], **dict(list(as_named(job.files).items())[1:])}
+    files = {"model.onnx": job.files[0], **dict(list(name_uploads(job.files).items())[1:])}
     feeds = {} if _can_make_inputs(job) else job.feeds
     for place, (name, array) in enumerate(feeds.items()):
         files[f"test_data_set_0/input_{place}.pb"] = file = folder / f"input_{place}.pb"
@@ -129,7 +129,7 @@ def _perf_test_files(job: Job, folder: Path) -> dict[str, Path]:
     return files
 
 
-def _onnxruntime_perf_test(call: Call) -> list[str]:
+def _onnxruntime_perf_test(call: Invocation) -> list[str]:
     """It writes each run's time to the file that is named last."""
     flags = ["-e", "cpu", "-m", "times", "-r", str(call.warmup + call.runs), "-s"]
     flags += ["-x", str(call.threads)] if call.threads else []

@@ -5,20 +5,20 @@ from pathlib import Path
 
 from layerscope import _devices
 from layerscope._base.errors import LayerscopeError
-from layerscope._base.files import existing_file
+from layerscope._base.files import check_input_file
 from layerscope._devices.workspace import Workspace
 from layerscope._request import Target
 from layerscope._sessions import board_python, runner_build
-from layerscope._sessions.job import Job, Subject
-from layerscope._sessions.ort_runner import OrtRunnerSubject
+from layerscope._sessions.job import Job, Session
+from layerscope._sessions.ort_runner import OrtRunnerSession
 from layerscope._sessions.programs import TOOLS
-from layerscope._sessions.vendor import VendorSubject
+from layerscope._sessions.vendor import VendorProgram
 
 _OURS = {"onnxruntime": runner_build.NAME}
 
 
-def remote_subject(job: Job, timeout: float) -> Subject:
-    runner = checked_runner(job.target)
+def remote_session(job: Job, timeout: float) -> Session:
+    runner = find_runner(job.target)
     workspace = Workspace(_devices.connect(job.target.device), job.target.core_numbers)
     with ExitStack() as unless_handed_over:
         unless_handed_over.callback(workspace.close)
@@ -27,7 +27,7 @@ def remote_subject(job: Job, timeout: float) -> Subject:
     return subject
 
 
-def checked_runner(target: Target) -> Path | None:
+def find_runner(target: Target) -> Path | None:
     """The file that `--runner` means, if given. Refuses whatever no device could make good."""
     tool, needed = TOOLS.get(target.runtime), _needs_runner(target)
     if tool is None and (target.runner or needed):
@@ -54,14 +54,14 @@ def checked_runner(target: Target) -> Path | None:
             f"{path.name} runs {owner}, not {target.runtime}. Use --runtime {owner}, or give "
             f"--runner {tool.name} or a folder that holds the runners."
         )
-    return existing_file(path, "runner")
+    return check_input_file(path, "runner")
 
 
 def _needs_runner(target: Target) -> bool:
     return target.device.startswith("adb") and not target.python
 
 
-def _subject(job: Job, workspace: Workspace, runner: Path | None, timeout: float) -> Subject:
+def _subject(job: Job, workspace: Workspace, runner: Path | None, timeout: float) -> Session:
     target = job.target
     if runner is None and not _needs_runner(target):
         found = board_python.probe(workspace.device, target.python)
@@ -72,7 +72,7 @@ def _subject(job: Job, workspace: Workspace, runner: Path | None, timeout: float
         ):
             runner = runner_build.built_for(workspace.device, workspace.identity.abis)
         if runner is None:
-            return board_python.PythonSubject(job, workspace, timeout, found)
+            return board_python.BoardPythonSession(job, workspace, timeout, found)
     runner = runner or runner_build.built_for(workspace.device, workspace.identity.abis)
     if runner is None:
         raise LayerscopeError(
@@ -80,4 +80,4 @@ def _subject(job: Job, workspace: Workspace, runner: Path | None, timeout: float
             f"({', '.join(workspace.identity.abis)}). Run layerscope build-runner or give --runner."
         )
     ours = target.runtime in _OURS and runner_build.is_ours(runner)
-    return (OrtRunnerSubject if ours else VendorSubject)(job, workspace, timeout, runner)
+    return (OrtRunnerSession if ours else VendorProgram)(job, workspace, timeout, runner)

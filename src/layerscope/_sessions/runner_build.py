@@ -11,9 +11,16 @@ from pathlib import Path
 
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
-from layerscope._base.files import atomic_file, cache_folder, existing_file
-from layerscope._devices.binaries import Elf, elf_of, head_of, mentions, misfit, with_companions
-from layerscope._devices.device import Device, quoted, run_client
+from layerscope._base.files import atomic_file, cache_folder, check_input_file
+from layerscope._devices.binaries import (
+    Elf,
+    file_contains,
+    find_incompatibility,
+    list_program_files,
+    parse_elf,
+    read_head,
+)
+from layerscope._devices.device import Device, quote_output, run_client
 
 NAME = "layerscope-ort-runner"
 LIBRARY = "libonnxruntime.so"
@@ -40,12 +47,14 @@ def built() -> list[Path]:
 def built_for(device: Device, abis: Sequence[str]) -> Path | None:
     """Of the builds that suit the device, one for 64 bits if there is one."""
     ranked = sorted(built(), key=lambda runner: "64" not in runner.parent.name)
-    return next((runner for runner in ranked if not misfit(runner, device, abis)), None)
+    return next(
+        (runner for runner in ranked if not find_incompatibility(runner, device, abis)), None
+    )
 
 
 def is_ours(runner: Path) -> bool:
     """Its name is in the binary, and so in a script that wraps it or beside that."""
-    return any(mentions(file, NAME.encode()) for file in with_companions(runner))
+    return any(file_contains(file, NAME.encode()) for file in list_program_files(runner))
 
 
 def build(sources: Sequence[Path], abi: str | None, output: Path | None) -> Path:
@@ -91,7 +100,7 @@ def _unpacked(source: Path, folder: Path) -> Path:
     if source.is_dir():
         return source
     try:
-        with zipfile.ZipFile(existing_file(source, "ONNX Runtime package")) as archive:
+        with zipfile.ZipFile(check_input_file(source, "ONNX Runtime package")) as archive:
             wanted = rf"\.(h|inc)$|(^|/){_LIBRARY_NAME}$"
             archive.extractall(folder, [n for n in archive.namelist() if re.search(wanted, n)])
     except zipfile.BadZipFile:
@@ -116,7 +125,7 @@ def _library(folders: Sequence[Path], program: Elf) -> Path | None:
     for folder in reversed(folders):
         for file in sorted(folder.rglob(f"{LIBRARY}*")):
             named = re.fullmatch(_LIBRARY_NAME, file.name) and file.is_file()
-            if named and (elf := elf_of(head_of(file))) and elf.machine == program.machine:
+            if named and (elf := parse_elf(read_head(file))) and elf.machine == program.machine:
                 return file
     return None
 
@@ -127,10 +136,10 @@ def _compile(compiler: Sequence[str], headers: Path, program: Path) -> Elf:
     reply, complaint = run_client([*compiler, *flags, str(SOURCE), "-ldl"], _COMPILING_S)
     if reply.status or not program.exists():
         raise RunError(
-            f"{compiler[0]} could not build the runner{quoted(complaint)}. "
+            f"{compiler[0]} could not build the runner{quote_output(complaint)}. "
             "Check that the compiler has its C library, and that the headers are complete."
         )
-    if (elf := elf_of(head_of(program))) is None:
+    if (elf := parse_elf(read_head(program))) is None:
         raise LayerscopeError(
             f"{compiler[0]} builds for neither Linux nor Android. Set ANDROID_NDK, or set CC to a "
             "cross-compiler such as aarch64-linux-gnu-gcc."

@@ -13,12 +13,12 @@ from typing import Any
 from layerscope import _logs
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
-from layerscope._devices.device import TimedOut, quoted
+from layerscope._devices.device import TimedOut, quote_output
 from layerscope._devices.workspace import Workspace
 from layerscope._records import Latency, Run
 from layerscope._sessions.job import Job
 from layerscope._sessions.ort_runner import trace_events
-from layerscope._sessions.programs import OPTIMIZED, RESULTS, TOOLS, TRACE, Call
+from layerscope._sessions.programs import OPTIMIZED, RESULTS, TOOLS, TRACE, Invocation
 
 WARMUP_US = 500_000
 MAX_WARMUP_RUNS = 1000
@@ -26,7 +26,7 @@ _TRIAL_RUNS = 2
 _RESULT_ROW = r"(?m),([\d.e+-]+),\d+,-?\d+,\d+$"  # seconds, memory, load, the run's number
 
 
-class VendorSubject:
+class VendorProgram:
     """A short trial finds how long a run takes. All the timed runs then come in `finish`."""
 
     def __init__(self, job: Job, workspace: Workspace, timeout: float, runner: Path) -> None:
@@ -134,7 +134,7 @@ class VendorSubject:
 
     def _timed(self, warmup: int, runs: int, profile: bool = False) -> Run:
         cores = self._workspace.usable_cores
-        call = Call(self._job, self._model, warmup, runs, self._threads(), cores, profile)
+        call = Invocation(self._job, self._model, warmup, runs, self._threads(), cores, profile)
         flags = self._tool.flags(call)
         run = self._parsed(self._printed(flags))
         if RESULTS in flags:
@@ -169,12 +169,12 @@ class VendorSubject:
             timed = [run for run in timed if run.model.startswith("model")]
         if not timed:
             raise RunError(
-                f"{self._runner.name} printed no time for the model{quoted(text)}. "
+                f"{self._runner.name} printed no time for the model{quote_output(text)}. "
                 f"{self._job.target.runtime} expects {self._tool.name}. {self._tool.silent}"
             )
         if not timed[-1].total_us:
             raise RunError(
-                f"{self._runner.name} printed a time of 0{quoted(text)}. Either the model failed "
-                "to load, or it is too quick for this program's clock."
+                f"{self._runner.name} printed a time of 0{quote_output(text)}. "
+                "Either the model failed to load, or it is too quick for this program's clock."
             )
         return timed[-1]

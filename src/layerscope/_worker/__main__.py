@@ -2,4 +2,4 @@ from importlib import import_module
 
 from .server import serve
 
-serve(lambda: import_module(".session", __package__).Session())
+serve(lambda: import_module(".worker", __package__).Worker())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 
-def reason(error: BaseException, limit: int = 400) -> str:
+def describe_paddle_error(error: BaseException, limit: int = 400) -> str:
     """The message without the stacks, hints and source positions that Paddle wraps it in."""
     text = str(error).rpartition("Error Message Summary:")[2].strip("-\n ")
     start = re.search(r"\((InvalidArgument|NotFound|OutOfRange|Unimplemented|Precond\w+)\)", text)

@@ -68,7 +68,7 @@ def _own_references() -> list[tuple[Any, str, str]]:
 
 
 @contextmanager
-def intercepted(layer: Any, handle: Handler) -> Iterator[None]:
+def intercept_operators(layer: Any, handle: Handler) -> Iterator[None]:
     """Within the block, this thread's operators go to `handle`, but not those that it runs.
 
     A call's name, such as "conv2d:3", is the same whenever a run takes the same course.

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 from layerscope import LayerscopeError, _readers
 from layerscope._onnx import wire
 from layerscope._onnx.file import read_structure
-from layerscope._onnx.stamps import stamped_copy
+from layerscope._onnx.stamps import write_stamped_copy
 from tests.readers.onnx.build import (
     BOOL,
     INT64,
@@ -298,7 +298,7 @@ def test_a_stamped_copy_runs_and_its_stamps_lead_back(tmp_path, external):
     before, folder = path.read_bytes(), tmp_path / "copy"
     folder.mkdir()
 
-    copy, originals = stamped_copy(path, folder)
+    copy, originals = write_stamped_copy(path, folder)
     assert np.array_equal(session(copy).run(["y"], feeds), expected)
     assert path.read_bytes() == before
     stamped, result = onnx.load(copy).graph, read(path)

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 import layerscope
 from layerscope import LayerscopeError
-from layerscope._readers.pytorch.state import preserved
+from layerscope._readers.pytorch.state import preserve_state
 
 
 class Restless(nn.Module):
@@ -73,7 +73,7 @@ def test_summary_leaves_the_model_as_it_was(reads_values, fails, train):
 def test_preserved_sets_the_mode_and_undoes_a_failed_call(train):
     model, x = Restless(fails=True), torch.randn(3, 4)
     before = fingerprint(model, x)
-    with pytest.raises(ValueError, match="no"), preserved(model, train=train):
+    with pytest.raises(ValueError, match="no"), preserve_state(model, train=train):
         assert {module.training for module in model.modules()} == {train}
         model(x.clone())
     assert fingerprint(model, x) == before

@@ -6,12 +6,12 @@ A rule takes a Case and yields what `Case.finding` builds. docs/findings.md list
 from collections.abc import Callable, Iterator, Sequence
 
 from layerscope._analysis.findings import activations, placement, precision, sizes, structure
-from layerscope._analysis.findings.case import Case
+from layerscope._analysis.findings.context import RunContext
 from layerscope._records import Finding
 
-__all__ = ["Case", "findings"]
+__all__ = ["RunContext", "findings"]
 
-RULES: Sequence[Callable[[Case], Iterator[Finding]]] = (
+RULES: Sequence[Callable[[RunContext], Iterator[Finding]]] = (
     precision.wrong_precision,
     placement.cpu_fallback,
     placement.portable_kernels,
@@ -29,7 +29,7 @@ RULES: Sequence[Callable[[Case], Iterator[Finding]]] = (
 """In the order of their usual weight, which ranks the findings whose saving is not known."""
 
 
-def findings(case: Case) -> list[Finding]:
+def collect_findings(case: RunContext) -> list[Finding]:
     """The one that could save most comes first."""
     found = [finding for rule in RULES for finding in rule(case)]
     return sorted(found, key=lambda finding: -(finding.max_saving_us or 0))

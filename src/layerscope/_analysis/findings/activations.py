@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from layerscope._analysis.findings.case import OWN_RULE, Case
+from layerscope._analysis.findings.context import OWN_RULE, RunContext
 from layerscope._base.units import plural
 from layerscope._records import Finding, Kernel
 
@@ -25,7 +25,7 @@ _ZOO = "rknn_model_zoo's table of YOLOv5s with SiLU and with ReLU"
 _ROCKCHIP = {"mish": "Rockchip's forum; RKNN Toolkit Trouble Shooting 1.7.5, ch. 9", "silu": _ZOO}
 
 
-def costly_activation(case: Case) -> Iterator[Finding]:
+def costly_activation(case: RunContext) -> Iterator[Finding]:
     for function, (name, least) in _COSTLY.items():
         numbers = [n for n, kernel in enumerate(case.kernels) if kernel.function == function]
         if not case.matters(numbers, least):
@@ -41,7 +41,7 @@ def costly_activation(case: Case) -> Iterator[Finding]:
         yield _advised(case, function, numbers, message)
 
 
-def _last_parts(case: Case, numbers: list[int]) -> list[int]:
+def _last_parts(case: RunContext, numbers: list[int]) -> list[int]:
     """An activation that is split into several kernels ends in its one product."""
     parts = r"(?i)softplus|tanh|sigmoid|logistic|(?<![a-z])(exp|add|log|log1p)_?(?![a-z])"
     ends = [n for n in numbers if not re.search(parts, _spelling(case.kernels[n]))]
@@ -52,7 +52,7 @@ def _spelling(kernel: Kernel) -> str:
     return kernel.name.rpartition("/")[2] if kernel.op in (None, "unknown") else kernel.op or ""
 
 
-def _advised(case: Case, function: str, numbers: list[int], message: str) -> Finding:
+def _advised(case: RunContext, function: str, numbers: list[int], message: str) -> Finding:
     saving = case.time(case.with_conversions(numbers))
     if function == "mish" and case.run.runtime == "onnxruntime" and case.unit == "CPU":
         return case.finding(
@@ -92,7 +92,7 @@ def _advised(case: Case, function: str, numbers: list[int], message: str) -> Fin
     )
 
 
-def fused_activation(case: Case) -> Iterator[Finding]:
+def fused_activation(case: RunContext) -> Iterator[Finding]:
     """RKNN 2 runs SiLU and Mish inside the convolution, so their own time can't be seen."""
     if not case.run.runtime.startswith("rknn"):
         return

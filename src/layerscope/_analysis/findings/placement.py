@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from layerscope._analysis.findings.case import OWN_RULE, Case, is_boundary
-from layerscope._analysis.kernels import output_reshapes
+from layerscope._analysis.findings.context import OWN_RULE, RunContext, is_boundary
+from layerscope._analysis.kernels import find_output_reshapes
 from layerscope._base.units import plural
 from layerscope._records import CONTRACTIONS, Effect, Finding, Kernel
 
@@ -60,10 +60,10 @@ _COPY_ADVICE: Sequence[tuple[str, str, str, Effect, str]] = (
 _DETECTION = re.compile(r"(?i)detection_?(postprocess|output)|non_?max_?suppression|nms\b")
 
 
-def cpu_fallback(case: Case) -> Iterator[Finding]:
+def cpu_fallback(case: RunContext) -> Iterator[Finding]:
     working = case.where(lambda k: not (k.inserted or is_boundary(k) or k.kind == "view"))
     if not case.timed:
-        working = sorted(set(working) - output_reshapes(case.kernels))
+        working = sorted(set(working) - find_output_reshapes(case.kernels))
     fallen = {number for number in working if _fell_back(case.kernels[number], case)}
     fallen -= set(case.where(_is_detection))
     if not fallen or len(fallen) == len(working) or case.run.runtime == "executorch":
@@ -88,12 +88,12 @@ def cpu_fallback(case: Case) -> Iterator[Finding]:
     )
 
 
-def _fell_back(kernel: Kernel, case: Case) -> bool:
+def _fell_back(kernel: Kernel, case: RunContext) -> bool:
     """An engine that prints its CPU rows among accelerated ones says which are which."""
     return kernel.details.get("delegated") == 0 or (kernel.unit == "CPU" and case.unit != "CPU")
 
 
-def portable_kernels(case: Case) -> Iterator[Finding]:
+def portable_kernels(case: RunContext) -> Iterator[Finding]:
     """ExecuTorch's portable kernels are reference code."""
     if case.run.runtime != "executorch":
         return
@@ -120,7 +120,7 @@ def portable_kernels(case: Case) -> Iterator[Finding]:
     yield finding if delegates else replace(finding, command=lower)
 
 
-def copy_overhead(case: Case) -> Iterator[Finding]:
+def copy_overhead(case: RunContext) -> Iterator[Finding]:
     numbers = case.where(
         lambda k: k.kind in ("copy", "view", "quantize") and k.time_us and not is_boundary(k)
     )
@@ -145,7 +145,7 @@ def copy_overhead(case: Case) -> Iterator[Finding]:
     )
 
 
-def _mostly(pattern: str, numbers: Sequence[int], case: Case) -> bool:
+def _mostly(pattern: str, numbers: Sequence[int], case: RunContext) -> bool:
     spellings = ((n, case.kernels[n].op or case.kernels[n].name) for n in numbers)
     fitting = [number for number, text in spellings if re.search(pattern, text.lower())]
     return case.time(fitting) > case.time(numbers) / 2
@@ -155,7 +155,7 @@ def _is_detection(kernel: Kernel) -> bool:
     return bool(_DETECTION.search(kernel.op or kernel.name))
 
 
-def post_processing(case: Case) -> Iterator[Finding]:
+def post_processing(case: RunContext) -> Iterator[Finding]:
     numbers = case.where(_is_detection) or _box_decoding(case)
     if case.run.runtime == "trtexec":  # its plug-ins beat an application's code
         return
@@ -173,7 +173,7 @@ def post_processing(case: Case) -> Iterator[Finding]:
         )
 
 
-def _box_decoding(case: Case) -> list[int]:
+def _box_decoding(case: RunContext) -> list[int]:
     """An NPU's last kernels, after every product, where they gate, scale and gather results."""
     products = case.where(lambda kernel: kernel.kind in CONTRACTIONS)
     if case.unit != "NPU" or case.partial or not case.ordered or not products:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import inf
 
-from layerscope._analysis.findings.case import Case
+from layerscope._analysis.findings.context import RunContext
 from layerscope._analysis.roofline import rate_text
 from layerscope._records import CONTRACTIONS, DTYPE_BITS, Finding
 
@@ -19,7 +19,7 @@ _HOW = {
 }
 
 
-def wrong_precision(case: Case) -> Iterator[Finding]:
+def wrong_precision(case: RunContext) -> Iterator[Finding]:
     """A CPU is left alone: whether int8 helps there depends on the model, and must be measured."""
     bits = DTYPE_BITS.get(case.precision or "", 0)
     products = case.where(lambda k: k.kind in CONTRACTIONS and k.kind != "attention")
@@ -57,7 +57,7 @@ def wrong_precision(case: Case) -> Iterator[Finding]:
     )
 
 
-def _is_contradicted(case: Case) -> bool:
+def _is_contradicted(case: RunContext) -> bool:
     """The run was faster than this precision allows."""
     roofline = case.run.roofline
     return bool(
@@ -65,7 +65,7 @@ def _is_contradicted(case: Case) -> bool:
     )
 
 
-def _saving(case: Case, products: list[int], by_rate: float, by_size: float) -> float | None:
+def _saving(case: RunContext, products: list[int], by_rate: float, by_size: float) -> float | None:
     """Products gain at most the ratio of the peaks; the rest, that of the bytes that they move."""
     fastest = max(by_rate, by_size)
     if not case.timed:

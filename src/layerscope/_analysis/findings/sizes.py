@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from statistics import median
 
-from layerscope._analysis.findings.case import OWN_RULE, Case
+from layerscope._analysis.findings.context import OWN_RULE, RunContext
 from layerscope._analysis.kernels import channels, figure
 from layerscope._base import units as units
 from layerscope._base.units import plural
@@ -26,7 +26,7 @@ _ALIGN: Mapping[str, Mapping[str, tuple[int, int]]] = {
 }
 
 
-def misaligned_channels(case: Case) -> Iterator[Finding]:
+def misaligned_channels(case: RunContext) -> Iterator[Finding]:
     table = (case.chip and case.chip.align) or _ALIGN.get(case.run.runtime, {})
     if not (multiples := table.get(case.precision or "")) or case.partial:
         return
@@ -53,7 +53,7 @@ def misaligned_channels(case: Case) -> Iterator[Finding]:
     )
 
 
-def _channels(kernel: Kernel, case: Case) -> tuple[int, int] | None:
+def _channels(kernel: Kernel, case: RunContext) -> tuple[int, int] | None:
     """Of a dense convolution, unless it reads the image, whose channels are not a choice."""
     found, op = channels(kernel), case.operator(kernel)
     if op and op.kind == "convolution" and op.attrs.get("groups", 1) == 1:
@@ -67,7 +67,7 @@ def _used(pair: tuple[int, int], multiples: tuple[int, int]) -> float:
     return first * second
 
 
-def memory_bound(case: Case) -> Iterator[Finding]:
+def memory_bound(case: RunContext) -> Iterator[Finding]:
     numbers = case.where(
         lambda k: figure(k, "ddr_cycles") >= MEMORY_RATIO * figure(k, "npu_cycles") > 0
     )
@@ -85,7 +85,7 @@ def memory_bound(case: Case) -> Iterator[Finding]:
         )
 
 
-def slow_outlier(case: Case) -> Iterator[Finding]:
+def slow_outlier(case: RunContext) -> Iterator[Finding]:
     if not case.timed or not _is_steady(case):
         return
     usual: dict[int, tuple[float, float, int]] = {}  # the median, the best, how many others
@@ -119,7 +119,7 @@ def slow_outlier(case: Case) -> Iterator[Finding]:
     )
 
 
-def _is_steady(case: Case) -> bool:
+def _is_steady(case: RunContext) -> bool:
     """A busy machine makes outliers of its own. A log is taken at its word."""
     run = case.run
     if not (run.samples_us and run.latency_us.median):
@@ -129,7 +129,7 @@ def _is_steady(case: Case) -> bool:
     return calm and len(run.samples_us) >= STEADY_RUNS and 0.7 < case.sum_us / latency < 1.4
 
 
-def _equals(case: Case) -> list[list[int]]:
+def _equals(case: RunContext) -> list[list[int]]:
     """Groups of three or more products of the same cost."""
     groups = defaultdict(list)
     for number, kernel in enumerate(case.kernels):
@@ -138,7 +138,7 @@ def _equals(case: Case) -> list[list[int]]:
     return [numbers for numbers in groups.values() if len(numbers) >= 3]
 
 
-def _cost_key(kernel: Kernel, case: Case) -> object:
+def _cost_key(kernel: Kernel, case: RunContext) -> object:
     """Equal MACs and results; else equal shapes, where they include the window's."""
     op = case.operator(kernel)
     results = tuple(tensor.shape for tensor in op.outputs) if op else kernel.output_shapes

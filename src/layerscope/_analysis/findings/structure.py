@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby, pairwise
 
 from layerscope._analysis import patterns
-from layerscope._analysis.findings.case import Case, is_boundary
+from layerscope._analysis.findings.context import RunContext, is_boundary
 from layerscope._records import CONTRACTIONS, Finding, Kernel
 
 POOL_SHARE = {"NPU": 0.03, "GPU": 0.05, "CPU": 0.10}
@@ -20,7 +20,7 @@ _FOLDING = {
 }
 
 
-def large_pools(case: Case) -> Iterator[Finding]:
+def large_pools(case: RunContext) -> Iterator[Finding]:
     groups = list(_pools_in_graph(case) if case.links else _pools_in_log(case))
     numbers = [number for group, _ in groups for number in group]
     if not case.matters(numbers, POOL_SHARE[case.unit]) or not (case.timed or case.unit == "NPU"):
@@ -53,14 +53,14 @@ def _is_pyramid(sizes: list[int]) -> bool:
     return len(sizes) > 1 and all(b - a == sizes[0] - 1 for a, b in pairwise(sizes))
 
 
-def _pools_in_graph(case: Case) -> Iterator[tuple[list[int], list[int]]]:
+def _pools_in_graph(case: RunContext) -> Iterator[tuple[list[int], list[int]]]:
     """The kernels of each group, and their windows."""
     assert case.links
     for places in patterns.large_pool_groups(case.links):
         yield case.running(places), [patterns.window(case.links.ops[place]) for place in places]
 
 
-def _pools_in_log(case: Case) -> Iterator[tuple[list[int], list[int]]]:
+def _pools_in_log(case: RunContext) -> Iterator[tuple[list[int], list[int]]]:
     """A log gives no windows. A chain's pools take equal times, and a pyramid's do not."""
     working = case.where(lambda k: not k.inserted and k.kind != "view") if case.ordered else []
     for pooling, group in groupby(working, key=lambda n: _may_be_max_pool(case.kernels[n])):
@@ -77,7 +77,7 @@ def _may_be_max_pool(kernel: Kernel) -> bool:
     return kernel.kind == "pooling" and not average
 
 
-def focus_layer(case: Case) -> Iterator[Finding]:
+def focus_layer(case: RunContext) -> Iterator[Finding]:
     if case.links:
         found = list(patterns.focus_layers(case.links))
         numbers = case.running(place for places, _ in found for place in places)
@@ -98,7 +98,7 @@ def focus_layer(case: Case) -> Iterator[Finding]:
         )
 
 
-def _focus_in_log(case: Case) -> tuple[list[int], list[int]]:
+def _focus_in_log(case: RunContext) -> tuple[list[int], list[int]]:
     """The kernels before the first convolution, and that convolution."""
     first = case.where(lambda kernel: kernel.kind in CONTRACTIONS)[:1]
     if not first or not case.ordered or case.kernels[first[0]].kind != "convolution":
@@ -110,7 +110,7 @@ def _focus_in_log(case: Case) -> tuple[list[int], list[int]]:
     return (sorted(slices + concats), first) if len(slices) >= 4 and len(concats) == 1 else ([], [])
 
 
-def unfused_batchnorm(case: Case) -> Iterator[Finding]:
+def unfused_batchnorm(case: RunContext) -> Iterator[Finding]:
     """Only a run shows this: every converter would fold the BatchNorm of a model file."""
     if case.links:
         numbers = case.running(patterns.foldable_batchnorms(case.links))
@@ -132,7 +132,7 @@ def unfused_batchnorm(case: Case) -> Iterator[Finding]:
         )
 
 
-def _batchnorms_in_log(case: Case) -> Iterator[int]:
+def _batchnorms_in_log(case: RunContext) -> Iterator[int]:
     """Caffe's BatchNorm has its Scale after it. One after a sum or a ReLU can't be folded."""
     foldable = not case.ordered
     for number, kernel in enumerate(case.kernels):

@@ -43,7 +43,7 @@ class _Index:
         return any(tensor.role == "activation" for tensor in self.ops[place].outputs)
 
 
-def joined(
+def assign_kernels_to_ops(
     kernels: Sequence[Kernel],
     graph: Graph,
     hints: Sequence[Sequence[str]],
@@ -190,7 +190,9 @@ def _bytes_moved(places: Sequence[int], index: _Index) -> int | None:
     return total_bytes(list(moved.values()))
 
 
-def carried(kernels: Sequence[Kernel], exported: Graph, source: Graph) -> tuple[Kernel, ...]:
+def map_to_source_graph(
+    kernels: Sequence[Kernel], exported: Graph, source: Graph
+) -> tuple[Kernel, ...]:
     """Moves kernels that were joined to an export over to the graph it was exported from.
 
     Operators correspond by module path, kind and order. The costs stay those of what really ran.

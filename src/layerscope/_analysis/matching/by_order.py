@@ -10,11 +10,11 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from layerscope._analysis.matching.by_hints import joined
+from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
 from layerscope._records import CONTRACTIONS, Graph, Kernel, Kind
 
 
-class Likeness(NamedTuple):
+class MatchKey(NamedTuple):
     """`mark` is whatever else both sides know, such as the size of the result."""
 
     kind: Kind
@@ -27,10 +27,12 @@ _ALIKE: dict[Kind, Kind] = {"matmul": "convolution", "reduction": "pooling"}
 """A runtime may run one as the other."""
 
 
-def paired(kernels: Sequence[Likeness | None], ops: Sequence[Likeness | None]) -> dict[int, int]:
+def pair_by_order(
+    kernels: Sequence[MatchKey | None], ops: Sequence[MatchKey | None]
+) -> dict[int, int]:
     """Each kernel's operator, by place. Products pair first; the rest, between two products."""
 
-    def products(side: Sequence[Likeness | None]) -> list[int]:
+    def products(side: Sequence[MatchKey | None]) -> list[int]:
         return [place for place, one in enumerate(side) if one and one.kind in CONTRACTIONS]
 
     def pair(ours: Iterable[int], theirs: Iterable[int]) -> dict[int, int]:
@@ -47,18 +49,18 @@ def paired(kernels: Sequence[Likeness | None], ops: Sequence[Likeness | None]) -
     return pairs
 
 
-def paired_by_mark(
-    kernels: Sequence[Likeness | None], ops: Sequence[Likeness | None]
+def pair_by_mark(
+    kernels: Sequence[MatchKey | None], ops: Sequence[MatchKey | None]
 ) -> dict[int, int]:
     """For marks that say enough by themselves, such as module paths, in any order."""
     return _even_pairs(_grouped(kernels, range(len(kernels))), _grouped(ops, range(len(ops))))
 
 
-def placed(
+def assign_paired_kernels(
     kernels: Sequence[Kernel], graph: Graph, hints: Sequence[Sequence[str]]
 ) -> tuple[Kernel, ...]:
-    """`joined`, but with nothing shown as fused while a product on no layer might have fused it."""
-    results = joined(kernels, graph, hints)
+    """Assign kernels to operators, showing no fusion while any contraction is on no layer."""
+    results = assign_kernels_to_ops(kernels, graph, hints)
     if all(one.layers for one in results if one.kind in CONTRACTIONS):
         return results
     return tuple(
@@ -76,7 +78,7 @@ def _even_pairs(left: Groups, right: Groups) -> dict[int, int]:
     return {a: b for key in even for a, b in zip(left[key], right[key], strict=True)}
 
 
-def _grouped(side: Sequence[Likeness | None], places: Iterable[int]) -> Groups:
+def _grouped(side: Sequence[MatchKey | None], places: Iterable[int]) -> Groups:
     groups: Groups = defaultdict(list)
     for place in places:
         if (one := side[place]) and one.kind != "unknown":

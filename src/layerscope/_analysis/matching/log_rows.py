@@ -13,7 +13,7 @@ from math import prod
 from layerscope._analysis.chips import as_precision
 from layerscope._analysis.cost import cost
 from layerscope._analysis.kernels import weights_precision
-from layerscope._analysis.matching.by_hints import joined
+from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
 from layerscope._analysis.patterns import Links, split_activations
 from layerscope._base import units as units
 from layerscope._records import CONTRACTIONS, DTYPE_BITS, Graph, Kernel, Op, Run, Shape
@@ -36,7 +36,7 @@ Places = dict[int, list[int]]
 """For a kernel's number, the places of the operators that it covers, the main one first."""
 
 
-def matched(run: Run, graph: Graph) -> Run:
+def match_log_rows(run: Run, graph: Graph) -> Run:
     """The run joined to the graph and named after it; else as it was, with a warning."""
     rows = [n for n, kernel in enumerate(run.kernels) if _is_product(kernel)]
     attempts = (("name", _by_name), ("shape and order", _by_shape), ("order alone", _by_order))
@@ -292,7 +292,7 @@ def _is_like(kernel: Kernel, op: Op, ends: str | None) -> bool:
 
 def _joined(run: Run, graph: Graph, places: Places, way: str) -> Run:
     hints = [[_hint(graph.ops[at]) for at in places.get(n, ())] for n in range(len(run.kernels))]
-    kernels = joined(run.kernels, graph, hints)
+    kernels = assign_kernels_to_ops(run.kernels, graph, hints)
     sharing: dict[int, int] = defaultdict(int)
     for kernel in kernels:
         if kernel.operators:

@@ -24,7 +24,7 @@ class Untied(NamedTuple):
     rows: int
 
 
-def untied(expected: Sequence[Array], actual: Sequence[Array]) -> Untied | None:
+def drop_ties(expected: Sequence[Array], actual: Sequence[Array]) -> Untied | None:
     """All the scores, and the rest of each row whose score stands alone. None without ties."""
     pairs = list(zip(expected, actual, strict=False))
     rankings = [found for pair in pairs for found in _rankings(*pair)]

@@ -7,13 +7,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from layerscope._base.errors import LayerscopeError, require
-from layerscope._base.files import existing_file
+from layerscope._base.files import check_input_file
 
 MAX_LIST_BYTES = 10**7
 _TORCHVISION_FAMILIES = ("detection", "segmentation", "video", "optical_flow", "quantization")
 
 
-def expanded(given: Iterable[Any]) -> list[str]:
+def expand_model_names(given: Iterable[Any]) -> list[str]:
     """Each model once, in the order given. A pattern that matches nothing is refused."""
     names: list[str] = []
     for text in _entries(given):
@@ -44,7 +44,7 @@ def _entries(given: Iterable[Any]) -> Iterator[str]:
 
 
 def _listed(path: str) -> list[str]:
-    content = existing_file(path, "model list", max_bytes=MAX_LIST_BYTES).read_bytes()
+    content = check_input_file(path, "model list", max_bytes=MAX_LIST_BYTES).read_bytes()
     encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     lines = map(str.strip, content.decode(encoding, errors="replace").splitlines())
     return [line for line in lines if line and not line.startswith("#")]

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from layerscope._base.errors import LayerscopeError, RunError, describe, require
 from layerscope._measure.sweep.task import Runner, Task
 from layerscope._records import ReportData
-from layerscope._request.target import several
+from layerscope._request.target import parse_list
 
 Results = Generator[tuple[Task, ReportData], None, None]
 CONNECT_TIMEOUT_S = 10
@@ -85,5 +85,7 @@ def devices_used(task: Task) -> list[str]:
     """Sorted, so that locks can't deadlock. Timed work always takes the whole machine it is on."""
     if task.command != "bench":
         return []
-    remote = [one for one in several(task.options.get("device")) if one.startswith(("ssh", "adb"))]
+    remote = [
+        one for one in parse_list(task.options.get("device")) if one.startswith(("ssh", "adb"))
+    ]
     return sorted([f"host:{socket.gethostname()}", *remote])

@@ -13,10 +13,10 @@ from typing import Any
 import onnx
 
 from layerscope._base.errors import LayerscopeError, describe
-from layerscope._base.gc import collector_paused
+from layerscope._base.gc import pause_gc
 from layerscope._onnx.file import extents, read_structure
 from layerscope._readers.onnx import ports
-from layerscope._readers.onnx.arrays import arrays
+from layerscope._readers.onnx.arrays import make_feeds
 from layerscope._readers.onnx.values import MALFORMED
 from layerscope._records import Graph
 from layerscope._request import Array, Loaded, Source
@@ -46,13 +46,13 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
             "pass only. Give the PyTorch model, or leave out --train."
         )
     assert loaded.path
-    with _malformed_as_refusal(loaded.path), collector_paused():
+    with _malformed_as_refusal(loaded.path), pause_gc():
         return build_graph(_structure(loaded.path), loaded.path, loaded.source, values=values)
 
 
 def feeds(loaded: Loaded) -> dict[str, Array]:
     assert loaded.path
-    return arrays(ports.bind(_structure(loaded.path).graph, loaded.source))
+    return make_feeds(ports.bind(_structure(loaded.path).graph, loaded.source))
 
 
 @contextmanager

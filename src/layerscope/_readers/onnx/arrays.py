@@ -16,7 +16,7 @@ _FACTOR = re.compile(r"speed|scale|temperature|penalty", re.IGNORECASE)
 _LENGTH = re.compile(r"(^|_)(lengths?|lens)$", re.IGNORECASE)
 
 
-def arrays(binding: Binding) -> dict[str, Any]:
+def make_feeds(binding: Binding) -> dict[str, Any]:
     """An array of the model's own dtype for each input; a list of them for a sequence."""
     require_sizes(binding)
     made: dict[str, Any] = {}

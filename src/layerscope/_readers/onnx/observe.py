@@ -19,7 +19,7 @@ from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
 from layerscope._onnx.file import extents, write_copy
 from layerscope._readers.onnx import ports
-from layerscope._readers.onnx.arrays import arrays
+from layerscope._readers.onnx.arrays import make_feeds
 from layerscope._readers.onnx.operators import OPERATORS
 from layerscope._readers.onnx.sequences import SEQUENCE_RULES
 from layerscope._readers.onnx.values import Result, Value
@@ -92,7 +92,7 @@ def _probed(original: onnx.ModelProto, probes: Mapping[str, bool]) -> onnx.Model
 def _run(model: onnx.ModelProto, path: Path, binding: ports.Binding) -> list[Any]:
     with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
         copy, feeds = Path(folder, "probed.onnx"), Path(folder, "feeds.npz")
-        made = arrays(binding).values()
+        made = make_feeds(binding).values()
         np.savez(feeds, *[one.astype(str) if _is_text(one) else one for one in made])
         write_copy(model, path, copy)
         # -P keeps this package's own modules from hiding others of the same names.

@@ -9,7 +9,7 @@ import paddle
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._request import InputSpec, make_array
-from layerscope._worker.adapters import flattened
+from layerscope._worker.adapters import flatten
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -20,7 +20,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def tensors_in(value: Any) -> list[Any]:
-    return flattened(value, lambda item: isinstance(item, paddle.Tensor))
+    return flatten(value, lambda item: isinstance(item, paddle.Tensor))
 
 
 def parameter_names(layer: Any) -> tuple[list[str], bool]:
@@ -92,16 +92,16 @@ def with_batch(call: Call, batch: int) -> Call:
             return tensor
         return tensor[paddle.arange(batch) % tensor.shape[0]]
 
-    resized: Call = mapped(resize, call)
+    resized: Call = map_tensors(resize, call)
     return resized
 
 
-def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
     """`value` with each tensor in its lists, tuples and dicts changed."""
     if isinstance(value, paddle.Tensor):
         return change(value)
     if type(value) is dict:
-        return {key: mapped(change, item) for key, item in value.items()}
+        return {key: map_tensors(change, item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(mapped(change, item) for item in value)
+        return type(value)(map_tensors(change, item) for item in value)
     return value

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from layerscope._base.errors import LayerscopeError, describe
-from layerscope._base.files import PathLike, existing_file
+from layerscope._base.files import PathLike, check_input_file
 
 _HARMLESS = {
     ("builtins", "tuple"),
@@ -38,7 +38,7 @@ class _ArraysOnly(pickle.Unpickler):
 
 def with_checkpoint(layer: Any, file: PathLike, trust: bool) -> Any:
     """A copy of the layer with the file's weights. Every one that it has must be there."""
-    path = existing_file(file, "checkpoint")
+    path = check_input_file(file, "checkpoint")
     wanted = layer.state_dict()
     found = _arrays(_content(path, trust), wanted)
     if missing := [name for name in wanted if name not in found]:

@@ -18,7 +18,7 @@ from layerscope._readers.paddle.state import evaluating, has_values, is_statisti
 from layerscope._readers.paddle.tracer import Observer, Place, Tracer, places
 from layerscope._records import Graph, Weight, storage_bytes
 from layerscope._request import Array, Loaded, Source
-from layerscope._worker.paddle_errors import reason
+from layerscope._worker.paddle_errors import describe_paddle_error
 
 
 class _Held(NamedTuple):
@@ -139,7 +139,7 @@ def _failed(
         path, _, layer = failure.place
         where = f" in {path} ({type(layer).__name__}, given {units.shapes(failure.input_shapes)})"
     return (
-        f"{name} failed on the input {given}{where}: {reason(error)}. "
+        f"{name} failed on the input {given}{where}: {describe_paddle_error(error)}. "
         "Check the shape and data type of --input, which includes the batch."
     )
 

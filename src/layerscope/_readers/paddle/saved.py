@@ -10,7 +10,7 @@ from pathlib import Path
 from layerscope._analysis.weights import weight_values
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError, describe
-from layerscope._base.files import existing_file
+from layerscope._base.files import check_input_file
 from layerscope._readers.paddle import parameters, pir
 from layerscope._readers.paddle.folding import SMALL
 from layerscope._readers.paddle.geometry import MismatchError
@@ -51,7 +51,7 @@ def _damaged(path: Path, error: BaseException) -> LayerscopeError:
 
 
 def _program(path: Path) -> Program:
-    content = existing_file(path, "model", max_bytes=MAX_PROGRAM_BYTES).read_bytes()
+    content = check_input_file(path, "model", max_bytes=MAX_PROGRAM_BYTES).read_bytes()
     try:
         if content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
             program = pir.parse(content)

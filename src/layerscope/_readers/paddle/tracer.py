@@ -16,7 +16,7 @@ from layerscope._readers.paddle.nodes import Node, Value
 from layerscope._readers.paddle.signatures import argument_names, plain_name
 from layerscope._readers.paddle.state import has_values, keep_values
 from layerscope._records import MAX_OPERATORS, Module, Role, Shape
-from layerscope._worker.paddle_operators import intercepted
+from layerscope._worker.paddle_operators import intercept_operators
 
 Observer = Callable[[str, Any, tuple[Any, ...], Any], None]
 """Is told (path, layer, positional inputs, output) as each call of a layer ends."""
@@ -86,7 +86,7 @@ class Tracer:
             with_hooks = self._within(place.path, place.layer._dygraph_call_func)
             vars(place.layer)["_dygraph_call_func"] = with_hooks
         root = self._layers[0].layer
-        with self._undo, intercepted(root, self._operator):
+        with self._undo, intercept_operators(root, self._operator):
             result = root(*args, **kwargs)
         return [self._value(tensor) for tensor in tensors_in(result)]
 

@@ -1,9 +1,9 @@
 """The PyTorch reader: runs one call of a module and records every operator that it meets."""
 
 from layerscope._base.errors import require
-from layerscope._base.gc import collector_paused
+from layerscope._base.gc import pause_gc
 
-with collector_paused():
+with pause_gc():
     require("torch", "torch")
     from layerscope._readers.pytorch.loading import feeds, load
     from layerscope._readers.pytorch.reading import read

@@ -133,7 +133,7 @@ def filled(module: Any, call: Call) -> Call:
         for seed, (name, tensor) in enumerate(named_inputs(module, call))
         if tensor.is_meta
     }
-    return Call(*nested.mapped(lambda t: made.get(id(t), t), tuple(call))) if made else call
+    return Call(*nested.map_tensors(lambda t: made.get(id(t), t), tuple(call))) if made else call
 
 
 def with_batch(call: Call, batch: int) -> Call:
@@ -149,7 +149,7 @@ def with_batch(call: Call, batch: int) -> Call:
     def argument(value: Any) -> Any:
         if isinstance(value, list) and value and all(_is_image(item) for item in value):
             return [value[place % len(value)].clone() for place in range(batch)]
-        return nested.mapped(resize, value)
+        return nested.map_tensors(resize, value)
 
     return Call(tuple(map(argument, call.args)), {k: argument(v) for k, v in call.kwargs.items()})
 
@@ -171,7 +171,7 @@ def like_example(module: Any, example: Call, specs: Sequence[InputSpec]) -> Call
                 "in this order."
             )
         fresh[id(old)] = _value(spec, seed, old.device, old.dtype)
-    return Call(*nested.mapped(lambda tensor: fresh.get(id(tensor), tensor), tuple(example)))
+    return Call(*nested.map_tensors(lambda tensor: fresh.get(id(tensor), tensor), tuple(example)))
 
 
 def described(module: Any, call: Call, *, dtypes: bool = False) -> str:

@@ -48,14 +48,14 @@ def tensors(value: Any) -> list[Any]:
     return [tensor for _, tensor in _walk(value, "", ())]
 
 
-def mapped(change: Callable[[Any], Any], value: Any, above: tuple[int, ...] = ()) -> Any:
+def map_tensors(change: Callable[[Any], Any], value: Any, above: tuple[int, ...] = ()) -> Any:
     """`value` with each tensor changed. Whatever holds a tensor is copied, never written to."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if id(value) in above or len(above) >= _MAX_DEPTH:
         return value
     members = _members(value)
-    changed = {key: mapped(change, member, (*above, id(value))) for key, member in members}
+    changed = {key: map_tensors(change, member, (*above, id(value))) for key, member in members}
     if type(value) in (list, tuple):
         return type(value)(changed.values())
     if type(value) is dict:

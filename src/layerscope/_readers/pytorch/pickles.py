@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from layerscope._base.errors import LayerscopeError, describe, require
-from layerscope._base.files import PathLike, existing_file
+from layerscope._base.files import PathLike, check_input_file
 from layerscope._readers.formats import BARE_WEIGHTS
 from layerscope._worker.adapters.torch import deep_copy
 
@@ -104,7 +104,7 @@ def load_checkpoint(
     module: Any, checkpoint: PathLike, trust: bool, convert: Callable[..., Any] | None
 ) -> Any:
     """The module with the weights in it, or the one that `convert` makes if they don't fit."""
-    path = existing_file(checkpoint, "checkpoint")
+    path = check_input_file(checkpoint, "checkpoint")
     wanted = module.state_dict(keep_vars=True)
     found = [_renamed(state, wanted) for state in _state_dicts(_read_checkpoint(path, trust))]
     if not found:

@@ -6,7 +6,7 @@ from typing import Any
 
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, describe
-from layerscope._base.gc import collector_paused
+from layerscope._base.gc import pause_gc
 from layerscope._readers.pytorch import calls, hub, internals, loading, weights
 from layerscope._readers.pytorch.calls import Call
 from layerscope._readers.pytorch.scopes import Place, places
@@ -56,7 +56,7 @@ def _is_unseen_work(obstacle: BaseException) -> bool:
     return isinstance(obstacle, LeavesTorch) or internals.NO_MEMORY in str(obstacle)
 
 
-@collector_paused()
+@pause_gc()
 def _read_by_shapes(loaded: Loaded, layers: Sequence[Place], train: bool, values: bool) -> Graph:
     run = Run(loaded.module, shape_only=True, train=train, layers=layers)
     return run.graph(Call(loaded.args, loaded.kwargs), values=values)

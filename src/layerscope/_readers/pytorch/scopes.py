@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from layerscope._analysis.layers import MAX_DEPTH, too_deep
+from layerscope._analysis.layers import MAX_DEPTH, depth_error
 from layerscope._readers.pytorch import internals, nested
 from layerscope._readers.pytorch.shape_only import Hollow
 from layerscope._records import Module, Shape
@@ -36,7 +36,7 @@ def places(root: Any) -> list[Place]:
 
     def visit(module: Any, path: str, parent: str | None, depth: int) -> None:
         if depth > MAX_DEPTH:
-            raise too_deep(path)
+            raise depth_error(path)
         module = internals.uncompiled(module)
         if id(module) not in seen:
             seen.add(id(module))

@@ -37,7 +37,7 @@ _SETTINGS: Sequence[tuple[Callable[[], Any], Callable[[Any], Any]]] = (
 
 
 @contextmanager
-def preserved(module: Any, *, train: bool = False, copy_values: bool = True) -> Iterator[None]:
+def preserve_state(module: Any, *, train: bool = False, copy_values: bool = True) -> Iterator[None]:
     """Put `module` in eval or train mode, and afterwards undo whatever the block did to it.
 
     That covers attributes, hooks, training flags, lazy layers, buffers and parameters, and also

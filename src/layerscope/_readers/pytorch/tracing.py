@@ -21,7 +21,7 @@ from layerscope._readers.pytorch import (
 from layerscope._readers.pytorch.calls import Call
 from layerscope._readers.pytorch.recorder import UNHELD, Recorder, without_leftovers
 from layerscope._readers.pytorch.scopes import Place, Scopes, places, watch
-from layerscope._readers.pytorch.state import gradients_kept, preserved, quiet, reseed
+from layerscope._readers.pytorch.state import gradients_kept, preserve_state, quiet, reseed
 from layerscope._records import Backward, Graph, Op, Tensor
 from layerscope._request import Loaded
 
@@ -129,7 +129,7 @@ class Run:
             stack.enter_context(quiet())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(
-                preserved(self.module, train=self.train, copy_values=not self.shape_only)
+                preserve_state(self.module, train=self.train, copy_values=not self.shape_only)
             )
             stack.callback(nested.restorer([*call.args, *call.kwargs.values()]))
             stack.enter_context(internals.interpreted())
@@ -187,7 +187,7 @@ class Run:
 
         made: dict[int, Any] = {}
         device = calls.home(self.module)[0]
-        return Call(*nested.mapped(own, tuple(call)))
+        return Call(*nested.map_tensors(own, tuple(call)))
 
     def _forward(self, given: Call) -> Graph:
         call, recorder = self._inputs(given), self.recorder

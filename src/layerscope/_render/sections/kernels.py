@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from layerscope._analysis.rollup import Group, by_kind, by_unit, grouped
+from layerscope._analysis.rollup import Group, by_kind, by_unit, group_kernels
 from layerscope._base import units as units
 from layerscope._records import Kernel, Run, View, kernel_title, run_title
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
@@ -14,7 +14,7 @@ LONGEST_NAME = 120
 def time_tables(run: Run, view: View) -> Iterator[Block]:
     if any(kernel.layers for kernel in run.kernels):
         loose = [kernel for kernel in run.kernels if not kernel.layers]
-        yield _groups_table("Kernels on no layer", "Kernel", grouped(loose, loose_name), run)
+        yield _groups_table("Kernels on no layer", "Kernel", group_kernels(loose, loose_name), run)
     yield _kernels_table(run, view.top or SLOWEST)
     yield _groups_table("By kind", "Kind", by_kind(run), run, shares_add_up=True)
     yield _groups_table("By compute unit", "Unit", by_unit(run), run, shares_add_up=True)
@@ -116,7 +116,7 @@ def _kernel_sum(run: Run) -> str:
     text = f"{exact_time(run.kernel_sum_us or 0)} in {units.plural(len(run.kernels), 'kernel')}"
     if not any(kernel.layers for kernel in run.kernels):
         return text + (", a part of the model only" if run.partial else "")
-    parts = grouped(
+    parts = group_kernels(
         run.kernels,
         lambda k: "on layers" if k.layers else "inserted" if k.inserted else "unmatched",
     )

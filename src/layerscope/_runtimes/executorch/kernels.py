@@ -11,7 +11,12 @@ from itertools import groupby, pairwise
 from statistics import median
 from typing import Any, NamedTuple
 
-from layerscope._analysis.matching.by_order import Likeness, paired, paired_by_mark, placed
+from layerscope._analysis.matching.by_order import (
+    MatchKey,
+    assign_paired_kernels,
+    pair_by_mark,
+    pair_by_order,
+)
 from layerscope._logs.kinds import classify, xnnpack_dtype
 from layerscope._records import CONTRACTIONS, Graph, Kernel, Op
 
@@ -103,12 +108,12 @@ def _marked(kernel: Kernel, steps: Sequence[Step]) -> Kernel:
 
 
 def _within(kernels: Sequence[Kernel], steps: Sequence[Step]) -> dict[int, int]:
-    def likeness(kind: Any, function: str | None) -> Likeness:
-        return Likeness(kind, "clip" if function in _CLAMPS else function)
+    def likeness(kind: Any, function: str | None) -> MatchKey:
+        return MatchKey(kind, "clip" if function in _CLAMPS else function)
 
     ours = [None if one.inserted else likeness(one.kind, one.function) for one in kernels]
     theirs = [likeness(*classify(step.op)) for step in steps]
-    pairs = paired(ours, theirs)
+    pairs = pair_by_order(ours, theirs)
     # Two clamps may run as one: that is no doubt while they are of one layer.
     for (first, start), (last, end) in pairwise(sorted(pairs.items())):
         for number in range(first + 1, last):
@@ -121,7 +126,7 @@ def _within(kernels: Sequence[Kernel], steps: Sequence[Step]) -> dict[int, int]:
 def _on_layers(
     kernels: Sequence[Kernel], origins: Mapping[int, int], steps: Sequence[Step], graph: Graph
 ) -> tuple[Kernel, ...]:
-    twins = paired_by_mark(list(map(_step_likeness, steps)), list(map(_op_likeness, graph.ops)))
+    twins = pair_by_mark(list(map(_step_likeness, steps)), list(map(_op_likeness, graph.ops)))
     by_path = defaultdict(list)
     for op in graph.ops:
         if op.path and op.kind != "view":
@@ -132,7 +137,7 @@ def _on_layers(
             hints[number] = [graph.ops[twins[place]].name]
         else:
             hints[number] = [op.name for op in _decomposed(by_path[steps[place].path])]
-    results = list(placed(kernels, graph, hints))
+    results = list(assign_paired_kernels(kernels, graph, hints))
     for number, place in origins.items():  # the layer is known even where the operator is not
         path = steps[place].path
         if not (results[number].layers or results[number].inserted) and by_path[path]:
@@ -146,11 +151,11 @@ def _decomposed(ops: Sequence[Op]) -> Sequence[Op]:
     return candidates if len(candidates) == 1 else []
 
 
-def _step_likeness(step: Step) -> Likeness:
+def _step_likeness(step: Step) -> MatchKey:
     kind = classify(step.op)[0]
-    return Likeness(kind, (step.path, kind in CONTRACTIONS and step.op != "bmm"))
+    return MatchKey(kind, (step.path, kind in CONTRACTIONS and step.op != "bmm"))
 
 
-def _op_likeness(op: Op) -> Likeness:
+def _op_likeness(op: Op) -> MatchKey:
     weighted = op.kind in CONTRACTIONS and any(one.role != "activation" for one in op.inputs)
-    return Likeness(op.kind, (op.path, weighted))
+    return MatchKey(op.kind, (op.path, weighted))

@@ -11,11 +11,11 @@ from layerscope import _readers
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, describe, require
 from layerscope._convert import conversion
-from layerscope._convert.cache import Facts, cached, versions
+from layerscope._convert.cache import Metadata, build_cached, versions
 from layerscope._measure.latency import profiling
 from layerscope._records import Graph, Kernel
 from layerscope._request import Array, Loaded, Target
-from layerscope._request.binding import Declared, bound
+from layerscope._request.binding import Declared, bind_file_inputs
 from layerscope._runtimes.executorch.kernels import calls_of, timed_kernels
 from layerscope._sessions.job import Job
 
@@ -26,23 +26,23 @@ _BINDINGS = "executorch.extension.pybindings.portable_lib"
 def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
     if loaded.format == "executorch":
         assert loaded.path
-        conversion.refuse_lowering_own_file(loaded, target)
-        return Job(loaded, target, (loaded.path,), bound(loaded, _declared(loaded.path)))
+        conversion.refuse_precision_flags_for_native_file(loaded, target)
+        return Job(loaded, target, (loaded.path,), bind_file_inputs(loaded, _declared(loaded.path)))
     require("executorch", "executorch")
     from layerscope._convert import capture
     from layerscope._runtimes.torch.prepare import precision
 
     progress.step(f"Converting {loaded.name} for ExecuTorch")
     feeds = _readers.feeds(loaded)
-    samples, warnings = conversion.calibration(target, feeds)
+    samples, warnings = conversion.calibration_samples(target, feeds)
     with (
         conversion.converting(loaded, target.runtime),
         capture.flat_call(loaded, half=target.fp16) as (flat, inputs),
     ):
-        program = capture.exported(flat, inputs)
+        program = capture.export_program(flat, inputs)
         parts = [Path(__file__), versions("torch", "executorch", "torchao"), samples]
         parts += [capture.program_content(program), capture.input_types(inputs)]
-        made, facts = cached(parts, folder, partial(_lower, program, samples))
+        made, facts = build_cached(parts, folder, partial(_lower, program, samples))
     return Job(
         loaded,
         target,
@@ -70,7 +70,7 @@ def _declared(path: Path) -> list[Declared] | None:
     return [Declared(f"input_{place}", *one) for place, one in enumerate(found)]
 
 
-def _lower(program: Any, samples: Sequence[Mapping[str, Array]], folder: Path) -> Facts:
+def _lower(program: Any, samples: Sequence[Mapping[str, Array]], folder: Path) -> Metadata:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 

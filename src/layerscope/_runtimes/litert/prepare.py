@@ -14,11 +14,11 @@ from layerscope import _readers
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
 from layerscope._convert import conversion
-from layerscope._convert.cache import Facts, cached, versions
-from layerscope._measure.latency import opened
+from layerscope._convert.cache import Metadata, build_cached, versions
+from layerscope._measure.latency import open_session
 from layerscope._records import Graph, Kernel
 from layerscope._request import Loaded, Target
-from layerscope._request.binding import Declared, bound
+from layerscope._request.binding import Declared, bind_file_inputs
 from layerscope._sessions.job import Job
 
 _FILE = "model.tflite"
@@ -28,10 +28,12 @@ _PRECISIONS = ("float32", "float16", "bfloat16", "int8", "int4")
 def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
     if loaded.format == "litert":
         assert loaded.path
-        conversion.refuse_lowering_own_file(loaded, target)
+        conversion.refuse_precision_flags_for_native_file(loaded, target)
         declared, precision = _read(loaded.path)
-        return Job(loaded, target, (loaded.path,), bound(loaded, declared), precision=precision)
-    conversion.refuse_lowering(
+        return Job(
+            loaded, target, (loaded.path,), bind_file_inputs(loaded, declared), precision=precision
+        )
+    conversion.refuse_precision_flags(
         target,
         "LiteRT models are converted in float32 here. Quantise the exported file with "
         "ai-edge-quantizer and give that, or use --runtime executorch.",
@@ -47,8 +49,8 @@ def _converted(loaded: Loaded, target: Target, folder: Path) -> Path:
     from layerscope._convert import capture
 
     names_the_boards = target.is_remote and not target.runner
-    python = conversion.interpreter(None if names_the_boards else target.python)
-    if not (install := conversion.installed(python, "litert_torch", folder)):
+    python = conversion.find_interpreter(None if names_the_boards else target.python)
+    if not (install := conversion.identify_install(python, "litert_torch", folder)):
         raise LayerscopeError(
             f"Converting {loaded.name} for LiteRT needs litert-torch, which {python} lacks. It "
             "pins its own LiteRT, so install it in another environment and give that one's "
@@ -56,13 +58,13 @@ def _converted(loaded: Loaded, target: Target, folder: Path) -> Path:
         )
     progress.step(f"Converting {loaded.name} for LiteRT")
     with conversion.converting(loaded, target.runtime), capture.flat_call(loaded) as (flat, inputs):
-        program = capture.exported(flat, inputs)
+        program = capture.export_program(flat, inputs)
         parts = [Path(__file__), versions("torch"), install]
         parts += [capture.program_content(program), capture.input_types(inputs)]
-        return cached(parts, folder, partial(_convert, program, python))[0] / _FILE
+        return build_cached(parts, folder, partial(_convert, program, python))[0] / _FILE
 
 
-def _convert(program: Any, python: str, made: Path) -> Facts:
+def _convert(program: Any, python: str, made: Path) -> Metadata:
     import torch
 
     with tempfile.TemporaryDirectory(dir=made.parent) as work:
@@ -110,5 +112,5 @@ def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> 
     """Only benchmark_model times layers; the Python interpreter can't."""
     if not job.target.runner:
         return ()
-    with opened(job, timeout) as subject:
+    with open_session(job, timeout) as subject:
         return tuple(subject.kernels(runs)["kernels"])

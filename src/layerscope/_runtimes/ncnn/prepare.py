@@ -13,17 +13,17 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from layerscope import _readers
-from layerscope._analysis.matching.by_order import Likeness, paired, placed
+from layerscope._analysis.matching.by_order import MatchKey, assign_paired_kernels, pair_by_order
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, missing_extra
 from layerscope._convert import conversion
-from layerscope._convert.cache import Facts, cached, versions
+from layerscope._convert.cache import Metadata, build_cached, versions
 from layerscope._convert.to_onnx import as_onnx
 from layerscope._logs.kinds import classify
 from layerscope._measure.latency import profiling
 from layerscope._records import Graph, Kernel, Op
 from layerscope._request import Array, Loaded, Target
-from layerscope._request.binding import Declared, bound
+from layerscope._request.binding import Declared, bind_file_inputs
 from layerscope._sessions.job import Job
 
 # fmt: off
@@ -44,7 +44,7 @@ class Layer(NamedTuple):
 
 
 def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
-    conversion.refuse_lowering(
+    conversion.refuse_precision_flags(
         target,
         "ncnn quantises with ncnn2table and ncnn2int8, which its wheel lacks. Run those on the "
         "exported model and give their .param file, or use --runtime executorch.",
@@ -67,7 +67,9 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
             arguments,
             content,
         ]
-        made, facts = cached(parts, folder, partial(_convert, [str(pnnx), name, *arguments], save))
+        made, facts = build_cached(
+            parts, folder, partial(_convert, [str(pnnx), name, *arguments], save)
+        )
     return Job(
         loaded,
         target,
@@ -109,17 +111,17 @@ def _source(loaded: Loaded) -> tuple[str, Callable[[str], None], Any, tuple[str,
     from layerscope._convert import capture
 
     with capture.flat_call(loaded) as (flat, inputs):
-        module, warnings = capture.traced(flat, inputs)
+        module, warnings = capture.trace_module(flat, inputs)
         return "source.pt", module.save, capture.script_content(module), warnings
 
 
-def _convert(command: Sequence[str], save: Callable[[str], None], made: Path) -> Facts:
+def _convert(command: Sequence[str], save: Callable[[str], None], made: Path) -> Metadata:
     with tempfile.TemporaryDirectory(dir=made.parent) as name:
         work = Path(name)
         save(str(work / command[1]))
         said = conversion.run_tool("pnnx", command, work)
         if not (work / "source.ncnn.param").exists():
-            raise conversion.ConverterError(f"pnnx failed: {conversion.last_words(said)}")
+            raise conversion.ConverterError(f"pnnx failed: {conversion.error_tail(said)}")
         for suffix in ("param", "bin"):
             shutil.move(work / f"source.ncnn.{suffix}", made / f"model.{suffix}")
         example = (work / "source_ncnn.py").read_text(errors="replace")
@@ -160,7 +162,9 @@ def _own_file(loaded: Loaded, target: Target) -> Job:
     assert loaded.path
     layers = read_layers(loaded.path)
     sources = [layer for layer in layers if layer.type == "Input" and layer.tops]
-    feeds = bound(loaded, [Declared(layer.tops[0], _declared_shape(layer)) for layer in sources])
+    feeds = bind_file_inputs(
+        loaded, [Declared(layer.tops[0], _declared_shape(layer)) for layer in sources]
+    )
     weights = loaded.path.with_suffix(".bin")
     weighted = weights.is_file() and weights != loaded.path
     quantized = any(
@@ -198,12 +202,12 @@ def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> 
     if graph is None:
         return tuple(timed)
     ours = [
-        Likeness(kernel.kind, (row["elements"], _weight_count(layer)))
+        MatchKey(kernel.kind, (row["elements"], _weight_count(layer)))
         for kernel, (layer, row) in zip(timed, rows, strict=True)
     ]
-    pairs = paired(ours, [_likeness(op) for op in graph.ops])
+    pairs = pair_by_order(ours, [_likeness(op) for op in graph.ops])
     hints = [[graph.ops[pairs[n]].name] if n in pairs else [] for n in range(len(timed))]
-    return placed(timed, graph, hints)
+    return assign_paired_kernels(timed, graph, hints)
 
 
 def _kernel(layer: Layer, times: Sequence[float]) -> Kernel:
@@ -221,9 +225,9 @@ def _weight_count(layer: Layer) -> int | None:
     return prod(int(layer.settings.get(key, 0)) for key in keys) if keys else None
 
 
-def _likeness(op: Op) -> Likeness | None:
+def _likeness(op: Op) -> MatchKey | None:
     if not op.outputs or op.outputs[0].role != "activation":
         return None
     stored = [one.elements or 0 for one in op.inputs if one.role != "activation"]
     weights = max(stored, default=None) if op.kind in ("convolution", "matmul") else None
-    return Likeness(op.kind, (op.outputs[0].elements, weights))
+    return MatchKey(op.kind, (op.outputs[0].elements, weights))

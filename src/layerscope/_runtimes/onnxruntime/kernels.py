@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from onnx import NodeProto
 
-from layerscope._analysis.matching.by_hints import joined
-from layerscope._onnx.stamps import STAMP, unstamped
+from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
+from layerscope._onnx.stamps import STAMP, remove_stamps
 from layerscope._records import Graph, Kernel, Kind
 
 _MOVES = ("view", "copy")
@@ -37,11 +37,11 @@ def traced_back(
     return tuple(
         replace(
             kernel,
-            name=unstamped(kernel.name, originals),
+            name=remove_stamps(kernel.name, originals),
             kind=_true_kind(kernel, graph),
             inserted=kernel.inserted or (kernel.kind in _MOVES and not kernel.layers),
         )
-        for kernel in joined(kernels, graph, hints, edges)
+        for kernel in assign_kernels_to_ops(kernels, graph, hints, edges)
     )
 
 

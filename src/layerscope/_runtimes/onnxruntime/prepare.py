@@ -7,13 +7,13 @@ from math import prod
 from pathlib import Path
 
 from layerscope import _readers
-from layerscope._analysis.matching.by_hints import carried
-from layerscope._convert.to_onnx import as_onnx, in_lower_precision
+from layerscope._analysis.matching.by_hints import map_to_source_graph
+from layerscope._convert.to_onnx import as_onnx, lower_precision
 from layerscope._logs.onnxruntime import trace_kernels
 from layerscope._measure.latency import profiling
 from layerscope._onnx.dtypes import DTYPES
 from layerscope._onnx.file import onnx_files, read_structure
-from layerscope._onnx.stamps import stamped_copy
+from layerscope._onnx.stamps import write_stamped_copy
 from layerscope._records import Graph, Kernel
 from layerscope._request import Loaded, Target
 from layerscope._request.calibration import calibration_feeds
@@ -26,7 +26,7 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
     if target.int8 or target.fp16:
         data = target.calibration
         samples = calibration_feeds(data, _readers.feeds(model)) if data else []
-        model = in_lower_precision(model, folder, target.int8, samples)
+        model = lower_precision(model, folder, target.int8, samples)
     assert model.path
     return Job(
         loaded,
@@ -68,7 +68,7 @@ def _precision(path: Path) -> str:
 def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> tuple[Kernel, ...]:
     model: Loaded = job.context
     with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
-        path, originals = stamped_copy(job.files[0], Path(folder))
+        path, originals = write_stamped_copy(job.files[0], Path(folder))
         with profiling(replace(job, files=onnx_files(path)), timeout) as subject:
             answer = subject.kernels(runs)
             if "events" not in answer:  # a vendor's runner
@@ -79,4 +79,4 @@ def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> 
     timed = trace_kernels(answer["events"], skip_runs=max(done - answer["runs"], 0))
     ran = graph if graph and model is job.loaded else _readers.read(model)
     placed = traced_back(timed, nodes, originals, ran)
-    return placed if graph is None or ran is graph else carried(placed, ran, graph)
+    return placed if graph is None or ran is graph else map_to_source_graph(placed, ran, graph)

@@ -9,19 +9,19 @@ from typing import Any
 from xml.etree import ElementTree
 
 from layerscope import _readers
-from layerscope._analysis.matching.by_hints import carried
-from layerscope._analysis.matching.by_order import placed
+from layerscope._analysis.matching.by_hints import map_to_source_graph
+from layerscope._analysis.matching.by_order import assign_paired_kernels
 from layerscope._base.errors import LayerscopeError
-from layerscope._base.files import existing_file
+from layerscope._base.files import check_input_file
 from layerscope._convert import conversion
-from layerscope._convert.to_onnx import as_onnx, in_lower_precision
+from layerscope._convert.to_onnx import as_onnx, lower_precision
 from layerscope._logs.kinds import classify, is_inserted
 from layerscope._measure.latency import profiling
 from layerscope._onnx.file import onnx_files
-from layerscope._onnx.stamps import STAMP, stamped_copy, unstamped
+from layerscope._onnx.stamps import STAMP, remove_stamps, write_stamped_copy
 from layerscope._records import Graph, Kernel
 from layerscope._request import Loaded, Target
-from layerscope._request.binding import Declared, bound
+from layerscope._request.binding import Declared, bind_file_inputs
 from layerscope._sessions.job import Job
 
 _TYPE_LETTERS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
@@ -31,19 +31,23 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
     options = {"fp16": target.fp16, "int8": target.int8}
     if loaded.format == "openvino":
         assert loaded.path
-        conversion.refuse_lowering_own_file(loaded, replace(target, fp16=False))
+        conversion.refuse_precision_flags_for_native_file(loaded, replace(target, fp16=False))
         declared, weighted = _read(loaded.path)
         weights = (
-            [existing_file(loaded.path.with_suffix(".bin"), "weights file")] if weighted else []
+            [check_input_file(loaded.path.with_suffix(".bin"), "weights file")] if weighted else []
         )
         return Job(
-            loaded, target, (loaded.path, *weights), bound(loaded, declared), options=options
+            loaded,
+            target,
+            (loaded.path, *weights),
+            bind_file_inputs(loaded, declared),
+            options=options,
         )
     model = as_onnx(loaded, folder)
     feeds = _readers.feeds(model)
-    samples, warnings = conversion.calibration(target, feeds)
+    samples, warnings = conversion.calibration_samples(target, feeds)
     if samples:
-        model = in_lower_precision(model, folder, True, samples)
+        model = lower_precision(model, folder, True, samples)
     assert model.path
     files = onnx_files(model.path)
     return Job(
@@ -90,7 +94,7 @@ def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> 
     originals: Mapping[str, str] = {}
     with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
         if model:
-            path, originals = stamped_copy(job.files[0], Path(folder))
+            path, originals = write_stamped_copy(job.files[0], Path(folder))
             job = replace(job, files=onnx_files(path))
         with profiling(job, timeout) as subject:
             rows = subject.kernels(runs)["rows"]
@@ -100,7 +104,7 @@ def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> 
     hints = [_hints(row["origins"], originals) for row in rows]
     ran = graph if model is job.loaded else _readers.read(model)
     found = _joined(timed, ran, hints)
-    return found if ran is graph else carried(found, ran, graph)
+    return found if ran is graph else map_to_source_graph(found, ran, graph)
 
 
 def _joined(timed: Sequence[Kernel], graph: Graph, hints: list[list[str]]) -> tuple[Kernel, ...]:
@@ -117,11 +121,11 @@ def _joined(timed: Sequence[Kernel], graph: Graph, hints: list[list[str]]) -> tu
         else kernel
         for kernel, names in zip(timed, hints, strict=True)
     ]
-    return placed(timed, graph, hints)
+    return assign_paired_kernels(timed, graph, hints)
 
 
 def _kernel(row: Mapping[str, Any], originals: Mapping[str, str]) -> Kernel:
-    name = unstamped(row["name"], originals)
+    name = remove_stamps(row["name"], originals)
     kind, function = classify(row["op"], name)
     return Kernel(
         name,

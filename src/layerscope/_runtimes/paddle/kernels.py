@@ -13,7 +13,7 @@ from math import prod
 from statistics import median
 from typing import Any
 
-from layerscope._analysis.matching.by_hints import joined
+from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
 from layerscope._readers.paddle.kinds import CONSTANT
 from layerscope._readers.paddle.legacy_names import OPERATORS
 from layerscope._records import CONTRACTIONS, Graph, Kernel, Kind, Op
@@ -56,7 +56,7 @@ def matched(calls: Sequence[Mapping[str, Any]], graph: Graph) -> tuple[Kernel, .
         writers.update(dict.fromkeys(call["outputs"], places or sorted(set(origins))))
         kernels.append(kernel)
         hints.append([graph.ops[place].name for place in places])
-    return joined(kernels, graph, hints)
+    return assign_kernels_to_ops(kernels, graph, hints)
 
 
 def _key(op: str) -> str:

@@ -11,7 +11,7 @@ from statistics import median
 from typing import Any
 
 from layerscope import _readers
-from layerscope._analysis.matching.by_hints import joined
+from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
 from layerscope._base.errors import LayerscopeError
 from layerscope._measure.latency import profiling
 from layerscope._records import Graph, Kernel, Op
@@ -68,11 +68,13 @@ def _layer_job(loaded: Loaded, target: Target) -> Job:
 @contextmanager
 def _inference(loaded: Loaded, _copy_values: bool) -> Iterator[tuple[Any, Any, Any]]:
     """The inputs are copies, since a layer may write to them."""
-    from layerscope._readers.paddle.calls import mapped
+    from layerscope._readers.paddle.calls import map_tensors
     from layerscope._readers.paddle.state import evaluating
 
     with evaluating(loaded.module):
-        args, kwargs = mapped(lambda tensor: tensor.clone(), (loaded.args, dict(loaded.kwargs)))
+        args, kwargs = map_tensors(
+            lambda tensor: tensor.clone(), (loaded.args, dict(loaded.kwargs))
+        )
         yield loaded.module, args, kwargs
 
 
@@ -95,7 +97,7 @@ def _of_layer(calls: Sequence[Mapping[str, Any]], graph: Graph) -> tuple[Kernel,
             found[op.name] = replace(earlier, time_us=(earlier.time_us or 0) + time_us)
         else:
             found[op.name] = _kernel(op, time_us)
-    return joined(list(found.values()), graph, [[name] for name in found])
+    return assign_kernels_to_ops(list(found.values()), graph, [[name] for name in found])
 
 
 def _owner(call: Mapping[str, Any], owners: Mapping[str, Op]) -> Op | None:

@@ -11,10 +11,10 @@ from layerscope import _readers
 from layerscope._base import progress
 from layerscope._base.errors import describe
 from layerscope._convert import capture
-from layerscope._convert.cache import Facts, cached, versions
-from layerscope._convert.conversion import converting, refuse_lowering, unsupported
+from layerscope._convert.cache import Metadata, build_cached, versions
+from layerscope._convert.conversion import converting, refuse_precision_flags, unsupported
 from layerscope._request import Loaded, Target
-from layerscope._request.binding import bound
+from layerscope._request.binding import bind_file_inputs
 from layerscope._runtimes.torch import prepare as eager
 from layerscope._sessions.job import Job
 
@@ -22,14 +22,14 @@ _FILE = "model.ptl"
 
 
 def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
-    refuse_lowering(
+    refuse_precision_flags(
         target,
         "pytorch-mobile runs a model in the precision that it has. Quantise it in your own code, "
         "or use --runtime executorch.",
     )
     if loaded.module is None:  # a file that only the lite interpreter can open
         assert loaded.path
-        return Job(loaded, target, (loaded.path,), bound(loaded, None))
+        return Job(loaded, target, (loaded.path,), bind_file_inputs(loaded, None))
     feeds = _readers.feeds(loaded)
     job = partial(Job, loaded, target, feeds=feeds, precision=eager.precision(loaded))
     if loaded.format == "pytorch-mobile":
@@ -38,11 +38,11 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
     progress.step(f"Converting {loaded.name} for PyTorch Mobile")
     with converting(loaded, target.runtime), capture.flat_call(loaded) as (flat, inputs):
         try:
-            module, warnings = capture.scripted(flat, inputs)
+            module, warnings = capture.script_module(flat, inputs)
             made, facts = _converted(module, folder)
         except RuntimeError:  # the lite interpreter lacks some types, such as detectors' classes
             with _scripted_nms():
-                module, warnings = capture.traced(flat, inputs)
+                module, warnings = capture.trace_module(flat, inputs)
             made, facts = _converted(module, folder)
     return job(
         files=(made / _FILE,), converted=True, notes=tuple(facts["notes"]), warnings=warnings
@@ -59,12 +59,12 @@ def _scripted_nms() -> AbstractContextManager[Any]:
     return mock.patch.object(boxes, "batched_nms", torch.jit.script(boxes.batched_nms))
 
 
-def _converted(module: Any, folder: Path) -> tuple[Path, Facts]:
+def _converted(module: Any, folder: Path) -> tuple[Path, Metadata]:
     parts = [Path(__file__), versions("torch"), capture.script_content(module)]
-    return cached(parts, folder, partial(_save, module))
+    return build_cached(parts, folder, partial(_save, module))
 
 
-def _save(module: Any, folder: Path) -> Facts:
+def _save(module: Any, folder: Path) -> Metadata:
     import torch
     from torch.jit.mobile import _load_for_lite_interpreter
     from torch.utils.mobile_optimizer import optimize_for_mobile

@@ -17,12 +17,12 @@ import numpy as np
 import onnx
 
 from layerscope import _logs, _readers
-from layerscope._analysis.kernels import output_reshapes
-from layerscope._analysis.matching.by_hints import carried, joined
+from layerscope._analysis.kernels import find_output_reshapes
+from layerscope._analysis.matching.by_hints import assign_kernels_to_ops, map_to_source_graph
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._convert import conversion
-from layerscope._convert.cache import Facts, cached, versions
+from layerscope._convert.cache import Metadata, build_cached, versions
 from layerscope._convert.to_onnx import as_onnx
 from layerscope._onnx.file import onnx_files
 from layerscope._records import Graph, Kernel
@@ -58,8 +58,8 @@ class Build(NamedTuple):
 
 def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
     _check_target(loaded, target)
-    chip, python = _chip(target), conversion.interpreter(target.python)
-    if not (install := conversion.installed(python, "rknn", folder)):
+    chip, python = _chip(target), conversion.find_interpreter(target.python)
+    if not (install := conversion.identify_install(python, "rknn", folder)):
         raise LayerscopeError(
             f"{python} has no rknn-toolkit2. Install Rockchip's wheel in an environment of its own "
             "and give that one's interpreter with --python; docs/rockchip.md says how."
@@ -67,12 +67,12 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
     target = replace(target, threads=None)
     if loaded.format == "rknn":
         assert loaded.path
-        conversion.refuse_lowering_own_file(loaded, target)
+        conversion.refuse_precision_flags_for_native_file(loaded, target)
         return Job(loaded, target, (loaded.path,), context=Build(python, chip))
     model = as_onnx(loaded, folder, EXPORT_OPSET)
     assert model.path
     feeds = _readers.feeds(model)
-    samples, warnings = conversion.calibration(target, feeds)
+    samples, warnings = conversion.calibration_samples(target, feeds)
     progress.step(f"Building {loaded.name} for the {chip}")
     parts = [
         *sorted(Path(__file__).parent.glob("*.py")),
@@ -85,7 +85,7 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
         samples,
     ]
     with conversion.converting(loaded, f"the {chip}"):
-        made, facts = cached(
+        made, facts = build_cached(
             parts, folder, partial(_build, python, chip, model.path, feeds, samples)
         )
     estimates, environment = _table(facts["log"])
@@ -134,7 +134,7 @@ def _build(
     feeds: Mapping[str, Array],
     samples: Sequence[Mapping[str, Array]],
     made: Path,
-) -> Facts:
+) -> Metadata:
     with tempfile.TemporaryDirectory(dir=made.parent) as name:
         work = Path(name)
         onnx.save(within_limits(onnx.load(model)), work / "model.onnx")
@@ -182,14 +182,14 @@ def _table(log: str) -> tuple[tuple[Kernel, ...], Mapping[str, str]]:
 def _fallback_warnings(kernels: Sequence[Kernel], chip: str) -> tuple[str, ...]:
     if not kernels:
         return ("This toolkit printed no table of operators, so their units are unknown.",)
-    harmless = output_reshapes(kernels)
+    harmless = find_output_reshapes(kernels)
     working = (one for n, one in enumerate(kernels) if not one.inserted and n not in harmless)
     fallen = Counter(one.op for one in working if one.unit == "CPU")
     listed = ", ".join(f"{op} x{count}" if count > 1 else str(op) for op, count in fallen.items())
     return (f"On the {chip} these operators fall to the CPU: {listed}.",) if fallen else ()
 
 
-class ToolkitSubject:
+class ToolkitProgram:
     """Gives no samples: a board's time is the toolkit's own, and without one there is none."""
 
     def __init__(self, job: Job, timeout: float) -> None:
@@ -210,7 +210,7 @@ class ToolkitSubject:
             }
         said = self._on_board(layers=False)
         if not (total := _TOTAL.search(said)):
-            raise RunError(f"eval_perf printed no time: {conversion.last_words(said)}")
+            raise RunError(f"eval_perf printed no time: {conversion.error_tail(said)}")
         return {**facts, "reported_total_us": float(total[1]), "notes": [_ONE_FIGURE]}
 
     def _on_board(self, layers: bool) -> str:
@@ -262,14 +262,16 @@ class ToolkitSubject:
 
 
 def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> tuple[Kernel, ...]:
-    found = ToolkitSubject(job, timeout or DEFAULT_TIMEOUT_S).kernels(runs)
+    found = ToolkitProgram(job, timeout or DEFAULT_TIMEOUT_S).kernels(runs)
     model = job.context.model
     if graph is None or model is None:
         return found
     ran = graph if model is job.loaded else _readers.read(model)
     known = {op.name for op in ran.ops}
-    placed = joined(found, ran, [_node_named(kernel.name, known) for kernel in found])
-    return placed if ran is graph else carried(placed, ran, graph)
+    placed = assign_kernels_to_ops(
+        found, ran, [_node_named(kernel.name, known) for kernel in found]
+    )
+    return placed if ran is graph else map_to_source_graph(placed, ran, graph)
 
 
 def _node_named(full_name: str, known: set[str]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from layerscope._analysis.matching.by_hints import joined
+from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
 from layerscope._measure.latency import PROFILE_WARMUP_RUNS
 from layerscope._readers.pytorch.recorder import Recorder
 from layerscope._readers.pytorch.scopes import Scopes
@@ -74,7 +74,9 @@ def timed_kernels(live: Any, device: Any, graph: Graph, runs: int) -> tuple[Kern
         (op, key) for op, key in pairs if key in times and (key in counted or op.kind != "view")
     ]
     kernels = [_kernel(op, median(times[key]), device) for op, key in pairs]
-    return joined(kernels, graph, [[op.name] if key in counted else [] for op, key in pairs])
+    return assign_kernels_to_ops(
+        kernels, graph, [[op.name] if key in counted else [] for op, key in pairs]
+    )
 
 
 def _keys(ops: Sequence[Op]) -> Iterator[Key]:

@@ -14,13 +14,13 @@ import torch
 from layerscope import _readers
 from layerscope._base.errors import LayerscopeError, RunError, describe
 from layerscope._readers.pytorch import nested
-from layerscope._readers.pytorch.state import preserved, quiet
+from layerscope._readers.pytorch.state import preserve_state, quiet
 from layerscope._records import Graph, Kernel
 from layerscope._request import Array, Loaded, Target
 from layerscope._runtimes.torch.kernels import timed_kernels
 from layerscope._sessions.job import Job
-from layerscope._worker.adapters import flattened
-from layerscope._worker.adapters.torch import placed
+from layerscope._worker.adapters import flatten
+from layerscope._worker.adapters.torch import place_on_device
 
 
 def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
@@ -39,7 +39,7 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
 
 def batch(loaded: Loaded) -> int | None:
     """A detector's batch is a list of images, each of which starts with its channels."""
-    inputs = flattened([loaded.args, dict(loaded.kwargs)], torch.is_tensor)
+    inputs = flatten([loaded.args, dict(loaded.kwargs)], torch.is_tensor)
     first = next(iter((*loaded.args, *loaded.kwargs.values())), None)
     if isinstance(first, list) and all(torch.is_tensor(one) and one.dim() < 4 for one in first):
         return len(first)
@@ -51,7 +51,7 @@ def _scripted(job: Job, folder: Path) -> Job:
 
     path = Path(tempfile.mkdtemp(dir=folder), "model.pt")
     with conversion.converting(job.loaded, "torch"), capture.flat_call(job.loaded) as call:
-        module, warnings = capture.scripted(*call)
+        module, warnings = capture.script_module(*call)
         module.save(str(path))
     notes = ("The model ran on the device as TorchScript.",)
     feeds = _readers.feeds(job.loaded)
@@ -61,7 +61,7 @@ def _scripted(job: Job, folder: Path) -> Job:
 def with_inputs(loaded: Loaded, arrays: Sequence[Array]) -> Loaded:
     """The same call with other values in its tensors, which are given in the order of `feeds`."""
     given = iter(arrays)
-    args, kwargs = nested.mapped(
+    args, kwargs = nested.map_tensors(
         lambda like: torch.tensor(next(given)).to(like), (loaded.args, dict(loaded.kwargs))
     )
     return replace(loaded, args=args, kwargs=kwargs)
@@ -74,7 +74,7 @@ def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> 
     with inference(job.loaded) as live:
         torch.set_num_threads(job.target.threads or torch.get_num_threads())
         try:
-            return timed_kernels(placed(live, device), device, graph, runs)
+            return timed_kernels(place_on_device(live, device), device, graph, runs)
         except Exception as error:
             raise RunError(describe(error)) from error
 
@@ -89,8 +89,8 @@ def inference(
     def copied(tensor: Any) -> Any:
         return copies.setdefault(id(tensor), tensor.detach().clone()) if copy_values else tensor
 
-    args, kwargs = nested.mapped(copied, (loaded.args, dict(loaded.kwargs)))
-    with quiet(), preserved(loaded.module, copy_values=copy_values):
+    args, kwargs = nested.map_tensors(copied, (loaded.args, dict(loaded.kwargs)))
+    with quiet(), preserve_state(loaded.module, copy_values=copy_values):
         yield loaded.module, args, kwargs
 
 

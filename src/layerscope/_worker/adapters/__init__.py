@@ -45,7 +45,7 @@ class Adapter(Protocol):
         """Fields of a Run: threads and precision as really used, environment, notes."""
 
 
-def flattened(value: Any, is_tensor: Any) -> list[Any]:
+def flatten(value: Any, is_tensor: Any) -> list[Any]:
     """The tensors in any nesting of lists, tuples, dicts and dataclasses, in order."""
     if is_tensor(value):
         return [value]
@@ -54,5 +54,5 @@ def flattened(value: Any, is_tensor: Any) -> list[Any]:
     elif hasattr(value, "__dataclass_fields__"):
         value = [getattr(value, name) for name in value.__dataclass_fields__]
     if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in flattened(item, is_tensor)]
+        return [tensor for item in value for tensor in flatten(item, is_tensor)]
     return []

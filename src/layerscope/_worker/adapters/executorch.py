@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from executorch.extension.pybindings import portable_lib
 
-from . import Spec, flattened
+from . import Spec, flatten
 from .torch import as_array
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Adapter:
         return self._method(self._inputs, False)  # the outputs stay in the runtime's memory
 
     def outputs(self) -> list[NDArray[Any]]:
-        return [as_array(one) for one in flattened(self._method(self._inputs), torch.is_tensor)]
+        return [as_array(one) for one in flatten(self._method(self._inputs), torch.is_tensor)]
 
     def kernels(self, runs: int) -> dict[str, Any]:
         """Each run's events from the ETDump, as [instruction, name, microseconds]."""

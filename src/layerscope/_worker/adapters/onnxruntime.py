@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 
 from .. import host
-from . import Spec, flattened
+from . import Spec, flatten
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -82,7 +82,7 @@ class Adapter:
         if gpu is not None:
             session = self._gpu_session({"device_id": gpu, "use_tf32": 0})
         results = session.run(None, self._spec.feeds)
-        values = flattened(results, lambda value: not isinstance(value, (list, dict)))
+        values = flatten(results, lambda value: not isinstance(value, (list, dict)))
         arrays = map(np.asarray, values)
         return [array.astype(str) if array.dtype == object else array for array in arrays]
 

@@ -12,9 +12,9 @@ with warnings.catch_warnings():
     import paddle
 
 from .. import host
-from ..paddle_errors import reason
-from ..paddle_operators import intercepted
-from . import Spec, flattened
+from ..paddle_errors import describe_paddle_error
+from ..paddle_operators import intercept_operators
+from . import Spec, flatten
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -37,7 +37,7 @@ class Adapter:
             if self._notes:
                 raise _failure(error) from error
             self._notes.append(
-                f"oneDNN was switched off, as Paddle failed with it: {reason(error)}."
+                f"oneDNN was turned off, as Paddle failed with it: {describe_paddle_error(error)}."
             )
         try:
             self._predictor = _predictor(self._spec, self._threads, False)
@@ -59,7 +59,7 @@ class Adapter:
     def outputs(self) -> list[NDArray[Any]]:
         result = self.run()
         if self._live:
-            return [tensor.numpy() for tensor in flattened(result, paddle.is_tensor)]
+            return [tensor.numpy() for tensor in flatten(result, paddle.is_tensor)]
         names = self._predictor.get_output_names()
         return [self._predictor.get_output_handle(name).copy_to_cpu() for name in names]
 
@@ -95,13 +95,13 @@ class Adapter:
             result = function(*args, **kwargs)
             time_us = (perf_counter_ns() - start) / 1000
             if name not in calls:
-                shapes = [list(tensor.shape) for tensor in flattened(result, paddle.is_tensor)[:1]]
+                shapes = [list(tensor.shape) for tensor in flatten(result, paddle.is_tensor)[:1]]
                 calls[name] = {"name": name, "op": op, "shapes": shapes, "times_us": []}
             calls[name]["times_us"].append(time_us)
             return result
 
         for _ in range(runs):
-            with intercepted(self._live[0], timed):
+            with intercept_operators(self._live[0], timed):
                 self.run()
         return list(calls.values())
 
@@ -153,4 +153,4 @@ def _predictor(spec: Spec, threads: int, onednn: bool) -> Any:
 
 
 def _failure(error: Exception) -> RuntimeError:
-    return RuntimeError(f"Paddle failed: {reason(error)}.")
+    return RuntimeError(f"Paddle failed: {describe_paddle_error(error)}.")

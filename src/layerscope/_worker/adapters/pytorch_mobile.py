@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.jit.mobile import _load_for_lite_interpreter
 
-from . import Spec, flattened
+from . import Spec, flatten
 from .torch import as_array
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Adapter:
             return self._module(*self._inputs)
 
     def outputs(self) -> list[NDArray[Any]]:
-        return [as_array(tensor) for tensor in flattened(self.run(), torch.is_tensor)]
+        return [as_array(tensor) for tensor in flatten(self.run(), torch.is_tensor)]
 
     def facts(self) -> dict[str, Any]:
         return {"threads": self._threads, "environment": {"torch": str(torch.__version__)}}

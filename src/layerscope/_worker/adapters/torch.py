@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_map
 
-from . import Spec, flattened
+from . import Spec, flatten
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -30,7 +30,7 @@ class Adapter:
             tuple(map(torch.from_numpy, spec.feeds.values())),
             {},
         )
-        self.module, self.args, self.kwargs = placed(live, self._device)
+        self.module, self.args, self.kwargs = place_on_device(live, self._device)
         self._threads = spec.threads or torch.get_num_threads()
         self._gpu_bytes: int | None = None
         if spec.gpu is not None:
@@ -39,7 +39,7 @@ class Adapter:
 
     def _held_bytes(self) -> int:
         weights = [*self.module.parameters(), *self.module.buffers()]
-        tensors = weights + flattened([self.args, self.kwargs], torch.is_tensor)
+        tensors = weights + flatten([self.args, self.kwargs], torch.is_tensor)
         return sum({id(one): one.numel() * one.element_size() for one in tensors}.values())
 
     def after_first_run(self) -> None:
@@ -57,7 +57,7 @@ class Adapter:
         return result
 
     def outputs(self) -> list[NDArray[Any]]:
-        return [as_array(tensor) for tensor in flattened(self.run(), torch.is_tensor)]
+        return [as_array(tensor) for tensor in flatten(self.run(), torch.is_tensor)]
 
     def facts(self) -> dict[str, Any]:
         environment = {"torch": str(torch.__version__)}
@@ -88,7 +88,7 @@ def deep_copy(module: Any) -> Any:
     return copy.deepcopy(module, computed)
 
 
-def placed(live: Any, device: Any) -> Any:
+def place_on_device(live: Any, device: Any) -> Any:
     """The call on `device`. A module that is elsewhere is copied, never moved."""
     module, args, kwargs = live
     if any(tensor.device != device for tensor in (*module.parameters(), *module.buffers())):

@@ -22,7 +22,7 @@ _CROWDED = (
 )
 
 
-class Session:
+class Worker:
     """`open` and `finish` answer with fields of a Run.
 
     `load_module` gives the (module, args, kwargs) of a model that has no file.

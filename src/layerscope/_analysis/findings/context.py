@@ -20,7 +20,7 @@ OTHER_RUN = 1.05
 """A log's latency that is this far above its rows' total is of slower runs, which save more."""
 
 
-class Case:
+class RunContext:
     """One run. A model that was not run has a kernel for each operator, with no times.
 
     Rules speak of kernels by their numbers in `kernels`. Those are the run's own, unless a log
