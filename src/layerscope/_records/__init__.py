@@ -39,6 +39,7 @@ from layerscope._records.run import (
     kernel_title,
     run_title,
 )
+from layerscope._records.traits import Advice, Traits
 from layerscope._records.verdicts import (
     Candidate,
     Change,
@@ -56,6 +57,7 @@ __all__ = [
     "MAX_OPERATORS",
     "NO_RUNTIME",
     "SCHEMA",
+    "Advice",
     "Backward",
     "Candidate",
     "Change",
@@ -86,6 +88,7 @@ __all__ = [
     "Tensor",
     "Totals",
     "Training",
+    "Traits",
     "Uncounted",
     "View",
     "Weight",
