@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from math import prod
 
 from layerscope._analysis.cost import cost, total_bytes, traffic
@@ -30,7 +31,8 @@ OPTIMIZER_STATES = {"sgd": 0, "sgd_momentum": 1, "adam": 2}
 @pause_gc()
 def analyse(graph: Graph, *, list_weights: bool = False) -> Model:
     live = live_bytes(graph)
-    operators = tuple(map(_operator, graph.ops, live))
+    sources: dict[str, str] = {}
+    operators = tuple(map(_operator, graph.ops, live, repeat(sources)))
     layers = build_layers(graph, operators)
     peak = None if None in live else max(operators, key=lambda o: o.live_bytes or 0, default=None)
     params = [weight for weight in graph.weights if not weight.buffer]
@@ -42,7 +44,7 @@ def analyse(graph: Graph, *, list_weights: bool = False) -> Model:
         name=graph.name,
         framework=graph.framework,
         inputs=tuple(Port(t.name, t.shape, t.dtype) for t in graph.inputs),
-        outputs=tuple(Port(t.name, t.shape, t.dtype) for t in graph.outputs),
+        outputs=tuple(Port(sources.get(t.name, t.name), t.shape, t.dtype) for t in graph.outputs),
         totals=Totals(
             params=layers[0].params,
             trainable_params=_elements(trainable),
@@ -67,7 +69,17 @@ def analyse(graph: Graph, *, list_weights: bool = False) -> Model:
     )
 
 
-def _operator(op: Op, live: int | None) -> Operator:
+def _operator(op: Op, live: int | None, sources: dict[str, str]) -> Operator:
+    """Cost an operator, and add its outputs to `sources`.
+
+    `sources` maps a tensor to the output that holds its latest values. That is the tensor itself,
+    until an in-place operator writes to it. A view that no operator made leads to its owner.
+    """
+    inputs = tuple([sources.get(t.name) or t.base or t.name for t in op.inputs])
+    for tensor in op.outputs:
+        sources[tensor.name] = tensor.name
+        if tensor.base and op.kind != "view":
+            sources[tensor.base] = tensor.name
     macs, flops = cost(op) or (None, None)
     read, written = traffic(op)
     return Operator(
@@ -84,6 +96,9 @@ def _operator(op: Op, live: int | None) -> Operator:
         bytes_written=written,
         live_bytes=live,
         function=op.attrs.get("function"),
+        inputs=inputs,
+        outputs=tuple([tensor.name for tensor in op.outputs]),
+        dtype=op.outputs[0].dtype if op.outputs else None,
     )
 
 

@@ -66,7 +66,11 @@ class Weight:
 
 @dataclass(frozen=True, slots=True)
 class Operator:
-    """The cost of one operator. The figures are None where it is uncounted."""
+    """The cost of one operator. The figures are None where it is uncounted.
+
+    `inputs` and `outputs` name the tensors whose shapes are listed, and so hold the graph's edges.
+    `dtype` is the data type of the first output.
+    """
 
     name: str
     op: str
@@ -81,6 +85,9 @@ class Operator:
     bytes_written: int | None
     live_bytes: int | None
     function: str | None = None
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    dtype: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -134,6 +134,8 @@ class _Tensors(dict[Value, Tensor]):
         if not self._weights.isdisjoint(step.inputs) and step.node.op not in MEASURES:
             self._weights.update(v for v in step.outputs if v and v.level != ACTIVE)
         inputs, outputs = (self.of(side, kind != "view") for side in (step.inputs, step.outputs))
+        if step.node.op == "SequenceAt":
+            inputs += self.of([value and value.base for value in step.outputs])
         return Op(name, step.node.op, kind, path, inputs, outputs, attrs, step.repeat)
 
 

@@ -23,7 +23,7 @@ def assembled(
 
 
 def _tensor(value: Value) -> Tensor:
-    return Tensor(value.name, value.shape, value.dtype, value.role)
+    return Tensor(str(value.name), value.shape, value.dtype, value.role)
 
 
 def _op(node: Node, tensors: dict[Value, Tensor], used: set[Value]) -> Op:
