@@ -73,10 +73,10 @@ def test_there_is_a_released_report_of_every_schema(profiled):
     ("content", "message"),
     [
         ('{"schema": 999, "command": "summary"}', "schema 999.*Upgrade"),
-        ('{"schema": 1, "models": [', "not whole"),
-        ("[" * 100_000, "not whole"),
+        ('{"schema": 1, "models": [', "not complete"),
+        ("[" * 100_000, "not complete"),
         ("[1]", "not a layerscope report"),
-        ('{"schema": 1, "command": "x", "models": [{"name": 3}]}', "models: name: expected str"),
+        ('{"schema": 1, "command": "x", "models": [{"name": 3}]}', r"`str`.*models\[0\].name"),
         ('{"schema": 1, "command": "x", "runs": [{}]}', "damaged"),
         ("", "empty"),
     ],

@@ -1,4 +1,4 @@
-"""The public face of a report: shortcuts, conversions, saving and loading."""
+"""The public `Report` class, and loading a saved report."""
 
 import json
 from dataclasses import fields
@@ -25,7 +25,7 @@ class Report(ReportData):
 
     @property
     def uncounted(self) -> list[Uncounted]:
-        """Operators of the first model with no known cost. Any make its totals lower bounds."""
+        """The first model's operators with no known cost. They make its totals lower bounds."""
         return list(self._model().uncounted)
 
     @property
@@ -65,7 +65,7 @@ def load(path: PathLike) -> Report:
     try:
         content = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise LayerscopeError(f"{file} is not whole, valid JSON. {remedy}") from error
+        raise LayerscopeError(f"{file} is not complete, valid JSON. {remedy}") from error
     schema = content.get("schema") if isinstance(content, dict) else None
     if not isinstance(schema, int) or schema < 1:
         raise LayerscopeError(f"{file} is not a layerscope report. {remedy}")

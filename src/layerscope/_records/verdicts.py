@@ -73,8 +73,8 @@ class Change:
     """A figure in A and in B; None where one of them lacks it."""
 
     name: str
-    before: float | None
-    after: float | None
+    before: int | float | None
+    after: int | float | None
 
 
 @dataclass(frozen=True, slots=True)
