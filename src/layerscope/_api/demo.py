@@ -1,4 +1,4 @@
-"""The whole story on a built-in model: profile it, read the advice, follow it, measure again."""
+"""Profiles a built-in model, follows the advice, and measures the model again."""
 
 import os
 import tempfile
@@ -20,8 +20,8 @@ _THREADS = 1  # steadier than all the cores on a machine that is doing other thi
 
 
 def demo() -> Report:
-    """Leaves the model, its optimised form and the HTML report in a folder, to try things on."""
-    folder = _folder()
+    """Run the demo, and leave both models and the HTML report in a folder."""
+    folder = _make_folder()
     model, page = folder / "yolo.onnx", folder / "report.html"
     with atomic_file(model) as partial:
         partial.write_bytes(demo_network().SerializeToString())
@@ -36,12 +36,12 @@ def demo() -> Report:
         Schedule(seconds=0.8),
         processes=1,
     )
-    report = _joined(before, after)
+    report = _merge_reports(before, after)
     report.save(page)
     return replace(report, output=f"{model}, {after.output} and {page}: open that in a browser")
 
 
-def _folder() -> Path:
+def _make_folder() -> Path:
     if not os.access(".", os.W_OK):
         return Path(tempfile.mkdtemp(prefix=f"{FOLDER}-"))
     try:
@@ -53,7 +53,7 @@ def _folder() -> Path:
     return Path(FOLDER)
 
 
-def _joined(before: Report, after: Report) -> Report:
+def _merge_reports(before: Report, after: Report) -> Report:
     shift = len(before.runs)
     return replace(
         after,
@@ -62,8 +62,8 @@ def _joined(before: Report, after: Report) -> Report:
         runs=before.runs + after.runs,
         findings=before.findings,
         candidates=tuple(
-            one if one.run is None else replace(one, run=one.run + shift)
-            for one in after.candidates
+            row if row.run is None else replace(row, run=row.run + shift)
+            for row in after.candidates
         ),
         view=before.view,
     )

@@ -1,4 +1,4 @@
-"""A small network in the style of YOLOv4, built in code as an exporter would write it."""
+"""Builds a small network in the style of YOLOv4, as an exporter would write it."""
 
 from itertools import pairwise
 
@@ -32,7 +32,7 @@ class _Builder:
         return name
 
     def conv(self, path: str, x: str, shape: tuple[int, int, int], stride: int = 1) -> str:
-        """`shape` is (input channels, output channels, kernel side)."""
+        """Add a convolution. `shape` is (input channels, output channels, kernel side)."""
         inputs, outputs, side = shape
         scale = (2 / (inputs * side * side)) ** 0.5
         values = self._random.normal(0, scale, (outputs, inputs, side, side))
@@ -46,7 +46,7 @@ class _Builder:
         )
 
     def unit(self, path: str, x: str, shape: tuple[int, int, int], stride: int = 1) -> str:
-        """Convolution, BatchNorm and Mish."""
+        """Add a convolution, a BatchNorm and a Mish."""
         centres = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
         statistics = [
             self.weight(f"{path}.bn.{name}", centre + self._random.uniform(-0.1, 0.1, shape[1]))

@@ -1,4 +1,4 @@
-"""Report to text. A format is one function from a report to a string."""
+"""Turns a report into text. Each format is one function from a report to a string."""
 
 import importlib
 import json
@@ -22,7 +22,7 @@ _EXTENSIONS = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html
 
 
 def screen_width() -> int | None:
-    """COLUMNS if set, else the terminal's width; None where standard output is not a terminal."""
+    """Return COLUMNS or the terminal's width, or None if standard output is not a terminal."""
     if (columns := os.environ.get("COLUMNS", "")).isdecimal() and int(columns):
         return int(columns)
     try:
@@ -32,7 +32,7 @@ def screen_width() -> int | None:
 
 
 def _html(name: str) -> Callable[[ReportData], str]:
-    """The template engine is slow to import, so only those who ask for HTML pay for it."""
+    """Load an HTML renderer when it is first used. The template engine is slow to import."""
     return lambda report: getattr(importlib.import_module(f"{__name__}.html"), name)(report)
 
 
@@ -56,6 +56,6 @@ def render(report: ReportData, format_name: str, *, color: bool = False) -> str:
 def format_of(path: PathLike) -> str:
     if (found := _EXTENSIONS.get(Path(path).suffix.lower())) is None:
         raise LayerscopeError(
-            f"Can't tell a format from the name {path}. End it in .json, .csv, .md or .html."
+            f"The name {path} does not show a format. End it with .json, .csv, .md or .html."
         )
     return found

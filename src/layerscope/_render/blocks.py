@@ -14,15 +14,16 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a name can't move the cursor or break a row."""
+    """Escape control characters, so that a name can't move the cursor or break a row."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 @dataclass(frozen=True)
 class Column(Generic[T]):
-    """Where space is short, columns go in order of falling `spare`; 0 always stays.
+    """Describes one column of a table.
 
-    A `number` is right-aligned and never wrapped. `short` is a briefer cell to try first.
+    A narrow terminal first uses the `short` cells. It then hides columns, the highest
+    `spare` first; 0 is never hidden. A `number` is right-aligned and never wrapped.
     """
 
     title: str
@@ -53,7 +54,7 @@ class Table:
     def of(
         cls, title: str, columns: Iterable[Column[T]], rows: Sequence[T], caption: str = ""
     ) -> "Table":
-        """Leaves out the columns that are empty in every row."""
+        """Build a table without the columns that are empty in every row."""
         filled = (
             Cells(
                 column.title,
@@ -76,7 +77,7 @@ class Facts:
 
     @classmethod
     def of(cls, title: str, *pairs: tuple[str, str | None]) -> "Facts":
-        """Leaves out the pairs that have no text."""
+        """Build a list without the pairs that have no text."""
         return cls(title, tuple((label, text) for label, text in pairs if text))
 
 
@@ -90,5 +91,5 @@ Block = Table | Facts | Message
 
 
 def optional(show: Callable[[T], str], value: T | None) -> str:
-    """A cell that is empty where the figure is unknown."""
+    """Format a value, or return an empty cell if it is unknown."""
     return "" if value is None else show(value)

@@ -1,4 +1,4 @@
-"""Chooses and orders the sections of a report. What a terminal should leave in view comes last."""
+"""Chooses and orders the sections of a report."""
 
 from collections.abc import Iterator
 
@@ -15,11 +15,11 @@ from layerscope._render.sections.runs import runs_blocks
 
 def document(report: ReportData) -> Iterator[Block]:
     if model := detailed_model(report):
-        yield layer_table(model, joined_run(report, model), report.view)
+        yield layer_table(model, matched_run(report, model), report.view)
         yield from model_facts(model)
     yield from kernel_blocks(report)
-    yield from side_by_side(report)
-    if report.candidates:  # the findings are what led to them
+    yield from overview_blocks(report)
+    if report.candidates:  # the findings explain why these candidates were tried
         yield from (*advice_blocks(report), *change_blocks(report))
     else:
         yield from (*change_blocks(report), *advice_blocks(report))
@@ -38,8 +38,8 @@ def kernel_blocks(report: ReportData) -> Iterator[Block]:
         yield time_facts(run)
 
 
-def side_by_side(report: ReportData) -> Iterator[Block]:
-    """The table of a report whose rows are whole models."""
+def overview_blocks(report: ReportData) -> Iterator[Block]:
+    """Yield the table that has one row for each model or run."""
     if report.models and not (report.runs or report.comparison or detailed_model(report)):
         yield models_table(report.models)
     whole = [run for run in report.runs if not (run.kernels or run.op_totals)]
@@ -48,13 +48,13 @@ def side_by_side(report: ReportData) -> Iterator[Block]:
 
 
 def detailed_model(report: ReportData) -> Model | None:
-    """The model whose layers the report is about, if it is about one."""
+    """Return the model whose layers the report describes, if there is one."""
     if report.command in ("summary", "profile", "explain", "demo") and report.models:
         return report.models[0]
     return None
 
 
-def joined_run(report: ReportData, model: Model) -> Run | None:
-    """The first run whose kernels are matched to the model's layers."""
+def matched_run(report: ReportData, model: Model) -> Run | None:
+    """Return the first run whose kernels are matched to the model's layers."""
     runs = (run for run in report.runs if run.model == model.name)
     return next((run for run in runs if any(kernel.layers for kernel in run.kernels)), None)

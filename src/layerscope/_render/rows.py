@@ -1,16 +1,15 @@
-"""The rows of a layer table: the tree or a ranking, cut and folded as a View asks."""
+"""Builds the rows of a layer table, as a tree or as a ranking."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._records import Kernel, Layer, Model, Operator, Shape, View
 
-MIN_FOLD = 3
+MIN_REPEATS_TO_FOLD = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +34,7 @@ class Row:
     calls: int
     layer: Layer | None = None
     depth: int = 0
-    start: float = float("inf")  # the place of its first operator
+    start: float = float("inf")  # the index of its first operator
     kernels: list[Kernel] = field(default_factory=list)
     fused_into: str | None = None
     children: "list[Row]" = field(default_factory=list)
@@ -79,14 +78,14 @@ def is_ranking(view: View) -> bool:
 
 
 def table_rows(model: Model, kernels: Sequence[Kernel], view: View) -> list[Row]:
-    """A ranking holds only rows that don't contain each other, so that its shares add up."""
+    """Return the rows that `view` asks for. No row of a ranking contains another one."""
     if not model.layers:
         return []
-    builder = _Builder(model, kernels)
+    builder = _RowBuilder(model, kernels)
     if view.ops:
-        rows = [builder.operators_row([place]) for place in range(len(model.operators))]
+        rows = [builder.operators_row([index]) for index in range(len(model.operators))]
     elif is_ranking(view):
-        rows = list(_leaves(builder.tree(), view.depth))
+        rows = list(_ranking_rows(builder.tree(), view.depth))
     else:
         rows = list(_walk(builder.tree(), view.depth, view.fold and not kernels))
     if is_ranking(view):
@@ -95,38 +94,38 @@ def table_rows(model: Model, kernels: Sequence[Kernel], view: View) -> list[Row]
     return rows
 
 
-class _Builder:
+class _RowBuilder:
     def __init__(self, model: Model, kernels: Sequence[Kernel]) -> None:
         self._model = model
-        self._charged: dict[int, list[Kernel]] = defaultdict(list)
-        self._fused: dict[int, str] = {}
+        self._kernels_by_operator: dict[int, list[Kernel]] = defaultdict(list)
+        self._fused_into: dict[int, str] = {}
         for kernel in kernels:
             if kernel.operators and kernel.layers:
-                self._charged[kernel.operators[0]].append(kernel)
-                self._fused.update(dict.fromkeys(kernel.operators[1:], kernel.layers[0]))
+                self._kernels_by_operator[kernel.operators[0]].append(kernel)
+                self._fused_into.update(dict.fromkeys(kernel.operators[1:], kernel.layers[0]))
 
     def tree(self) -> Row:
         own: dict[str, list[int]] = defaultdict(list)
-        for place, operator in enumerate(self._model.operators):
-            own[operator.path].append(place)
+        for index, operator in enumerate(self._model.operators):
+            own[operator.path].append(index)
         rows = {layer.path: _layer_row(layer, self._model.name) for layer in self._model.layers}
         for layer in reversed(self._model.layers):  # children come before their parent
             row = rows[layer.path]
             row.children.reverse()
-            self._complete(row, layer, own[layer.path])
+            self._add_operators(row, layer, own[layer.path])
             if layer.parent in rows:
                 rows[layer.parent].children.append(row)
         return rows[self._model.layers[0].path]
 
-    def _complete(self, row: Row, layer: Layer, places: list[int]) -> None:
-        self._add_times(row, places)
+    def _add_operators(self, row: Row, layer: Layer, indices: list[int]) -> None:
+        self._add_times(row, indices)
         for child in row.children:
             row.kernels += child.kernels
             row.start = min(row.start, child.start)
         groups: dict[str, list[int]] = defaultdict(list)
-        for place in places:
-            if self._model.operators[place].kind != "view" or place in self._charged:
-                groups[self._model.operators[place].op].append(place)
+        for index in indices:
+            if self._model.operators[index].kind != "view" or index in self._kernels_by_operator:
+                groups[self._model.operators[index].op].append(index)
         working = {op for op, group in groups.items() if self._model.operators[group[0]].flops != 0}
         if row.children or len(working) > 1 or not layer.depth:
             row.children += map(self.operators_row, groups.values())
@@ -134,8 +133,8 @@ class _Builder:
         for child in row.children:
             child.depth = row.depth + 1
 
-    def operators_row(self, places: Sequence[int]) -> Row:
-        ops = [self._model.operators[place] for place in places]
+    def operators_row(self, indices: Sequence[int]) -> Row:
+        ops = [self._model.operators[index] for index in indices]
         first = ops[0]
         label = f"({first.op.removeprefix('aten.')})"
         row = Row(
@@ -156,15 +155,15 @@ class _Builder:
             uncounted=sum(op.macs is None for op in ops),
             calls=len(ops),
         )
-        self._add_times(row, places)
+        self._add_times(row, indices)
         return row
 
-    def _add_times(self, row: Row, places: Sequence[int]) -> None:
-        for place in places:
-            row.start = min(row.start, place)
-            row.kernels += self._charged.get(place, ())
+    def _add_times(self, row: Row, indices: Sequence[int]) -> None:
+        for index in indices:
+            row.start = min(row.start, index)
+            row.kernels += self._kernels_by_operator.get(index, ())
             if row.fused_into is None:
-                row.fused_into = self._fused.get(place)
+                row.fused_into = self._fused_into.get(index)
 
 
 def _total(ops: Sequence[Operator], figure: str) -> int | None:
@@ -200,11 +199,11 @@ def _layer_row(layer: Layer, model_name: str) -> Row:
 def _walk(row: Row, depth: int | None, fold: bool) -> Iterator[Row]:
     yield row
     if depth is None or row.depth < depth:
-        for child in _folded(row.children) if fold else row.children:
+        for child in _fold_repeats(row.children) if fold else row.children:
             yield from _walk(child, depth, fold)
 
 
-def _leaves(row: Row, depth: int | None) -> Iterator[Row]:
+def _ranking_rows(row: Row, depth: int | None) -> Iterator[Row]:
     if row.depth == depth or not any(child.layer or not row.depth for child in row.children):
         yield row
         return
@@ -214,25 +213,25 @@ def _leaves(row: Row, depth: int | None) -> Iterator[Row]:
             row.path, name, name, "", "", (), (), row.layer.own_params, 0, 0, 0, 0, 0, 0, 0, 1
         )
     for child in row.children:
-        yield from _leaves(child, depth)
+        yield from _ranking_rows(child, depth)
 
 
-def _folded(siblings: list[Row]) -> Iterator[Row]:
-    """Numbered neighbours that are equal all the way down show as the first of them."""
+def _fold_repeats(siblings: list[Row]) -> Iterator[Row]:
+    """Replace each run of equal numbered blocks by its first block."""
     for _, same in groupby(siblings, key=_fold_key):
         first, *rest = same
-        if len(rest) + 1 < MIN_FOLD:
+        if len(rest) + 1 < MIN_REPEATS_TO_FOLD:
             yield from (first, *rest)
         else:
             first.repeat = len(rest) + 1
             yield first
 
 
-def _fold_key(row: Row) -> Any:
+def _fold_key(row: Row) -> Hashable:
     numbered = re.fullmatch(r"(.*?)\d+", row.label)
     return (numbered[1], _signature(row)) if numbered and row.layer else id(row)
 
 
-def _signature(row: Row) -> Any:
+def _signature(row: Row) -> Hashable:
     figures = (row.type, row.settings, row.output_shapes, row.params, row.macs, row.flops)
-    return figures, row.calls, [_signature(child) for child in row.children]
+    return figures, row.calls, tuple(map(_signature, row.children))

@@ -1,18 +1,17 @@
-"""A report's main table with raw figures, for CSV and data frames."""
+"""Builds a report's main table with raw figures, for CSV and data frames."""
 
 import csv
 import io
 from dataclasses import asdict, replace
-from typing import Any
 
 from layerscope._base import units as units
 from layerscope._records import Comparison, Kernel, Model, ReportData, Run, Weight
 from layerscope._render.blocks import printable
-from layerscope._render.document import detailed_model, joined_run
+from layerscope._render.document import detailed_model, matched_run
 from layerscope._render.rows import Row, is_ranking, table_rows
 from layerscope._render.sections.runs import throughput
 
-Record = dict[str, Any]
+Record = dict[str, object]
 
 
 def main_table(report: ReportData) -> list[Record]:
@@ -36,19 +35,19 @@ def draw_csv(report: ReportData) -> str:
     writer = csv.writer(text, lineterminator="\n")
     if records:
         writer.writerow(records[0])
-    writer.writerows(map(_inert, record.values()) for record in records)
+    writer.writerows(map(_escape_formula, record.values()) for record in records)
     return text.getvalue().removesuffix("\n")
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+def _escape_formula(value: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
     text = printable(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _pick(record: Any, names: str) -> Record:
+def _pick(record: object, names: str) -> Record:
     return {name: getattr(record, name, None) for name in names.split()}
 
 
@@ -60,7 +59,7 @@ def _shapes(record: Row | Kernel) -> Record:
 
 
 def _layers(report: ReportData, model: Model) -> list[Record]:
-    run, view = joined_run(report, model), replace(report.view, fold=False)
+    run, view = matched_run(report, model), replace(report.view, fold=False)
     rows = table_rows(model, run.kernels if run else (), view)
     flat = view.ops or is_ranking(view)
     records = []
@@ -75,11 +74,13 @@ def _layers(report: ReportData, model: Model) -> list[Record]:
         if run:
             record |= _pick(row, "time_us gflops_per_s fused_into")
         records.append(record)
-    return records + (_loose_kernels(run, records[0]) if run and records and not view.top else [])
+    return records + (
+        _kernels_without_layer(run, records[0]) if run and records and not view.top else []
+    )
 
 
-def _loose_kernels(run: Run, example: Record) -> list[Record]:
-    """Time that is on no layer stays visible, under a name in brackets."""
+def _kernels_without_layer(run: Run, example: Record) -> list[Record]:
+    """Return a row for each kernel that belongs to no layer, so that its time is not lost."""
     return [
         dict.fromkeys(example)
         | {"path": f"({'inserted' if k.inserted else 'unmatched'}) {k.name}", "type": k.op}
@@ -89,9 +90,9 @@ def _loose_kernels(run: Run, example: Record) -> list[Record]:
     ]
 
 
-def _kernel(place: int, run: Run, kernel: Kernel) -> Record:
+def _kernel(index: int, run: Run, kernel: Kernel) -> Record:
     return {
-        "run": place,
+        "run": index,
         "model": run.model,
         **_pick(kernel, "name op kind function unit calls time_us cycles dtype inserted"),
         **_shapes(kernel),
@@ -127,7 +128,7 @@ def _model(model: Model) -> Record:
         "model": model.name,
         "inputs": " ".join(units.shape(port.shape) for port in model.inputs),
         **asdict(model.totals),
-        "uncounted": " ".join(one.op for one in model.uncounted),
+        "uncounted": " ".join(entry.op for entry in model.uncounted),
         "error": model.error,
     }
 

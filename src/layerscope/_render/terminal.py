@@ -1,4 +1,4 @@
-"""Draws blocks as text of a given width. Text wraps and columns go, but nothing is cut."""
+"""Draws blocks as text of a given width. It wraps text and hides columns, but cuts nothing."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,7 +24,7 @@ _LEVELS = {
 
 
 class Terminal:
-    """`width` None, as in a pipe, keeps every column and every row on one line."""
+    """Draws blocks. With no `width`, as in a pipe, it keeps all columns and wraps nothing."""
 
     def __init__(self, width: int | None, color: bool = False) -> None:
         self._width = width
@@ -52,16 +52,16 @@ class Terminal:
         elif block.columns:
             yield from self._table(block)
 
-    def _styled(self, text: str, style: str) -> str:
+    def _style(self, text: str, style: str) -> str:
         return f"\x1b[{style}m{text}\x1b[0m" if self._color and style else text
 
     def _paragraph(self, text: str, style: str) -> Iterator[str]:
         if text:
-            lines = self._flow(text, self._prose)
-            yield from (self._styled(line, style) for line in lines)
+            lines = self._wrap_prose(text, self._prose)
+            yield from (self._style(line, style) for line in lines)
 
-    def _flow(self, text: str, width: int) -> list[str]:
-        """In a pipe a sentence stays on one line, where grep can find it."""
+    def _wrap_prose(self, text: str, width: int) -> list[str]:
+        """Wrap a sentence. In a pipe it stays on one line, so that grep can find it."""
         return _wrap(printable(text), width, _WORDS) if self._width else [printable(text)]
 
     def _facts(self, facts: Facts) -> Iterator[str]:
@@ -71,7 +71,7 @@ class Terminal:
         labels = [printable(label) for label, _ in facts.pairs]
         indent = max(map(cell_len, labels)) + 2 * _GAP
         for label, (_, text) in zip(labels, facts.pairs, strict=True):
-            first, *rest = self._flow(text, max(self._prose - indent, 2 * _MIN_TEXT_WIDTH))
+            first, *rest = self._wrap_prose(text, max(self._prose - indent, 2 * _MIN_TEXT_WIDTH))
             yield _pad(" " * _GAP + label, indent, False) + first
             yield from (" " * indent + line for line in rest)
 
@@ -80,8 +80,8 @@ class Terminal:
         layout = _fit(columns, self._width)
         shown = [column.title for column in layout.columns]
         yield from self._paragraph(table.title, _BOLD)
-        yield from (self._styled(line, _BOLD) for line in layout.lines(shown))
-        yield self._styled("─" * _span(layout.widths, layout.gap), _DIM)
+        yield from (self._style(line, _BOLD) for line in layout.lines(shown))
+        yield self._style("─" * _span(layout.widths, layout.gap), _DIM)
         for texts in zip(*(column.texts for column in layout.columns), strict=True):
             yield from layout.lines(texts)
         yield from self._paragraph(table.caption, _DIM)
@@ -102,7 +102,7 @@ class _Layout(NamedTuple):
 
 
 def _fit(columns: list[Cells], limit: int | None) -> _Layout:
-    """Make room by short cells, by leaving out spare columns, by less gap, then by wrapping."""
+    """Fit a table: use short cells, then hide spare columns, narrow the gaps, and wrap."""
     widths = list(map(_natural_width, columns))
     if limit is None or _span(widths, _GAP) <= limit:
         return _Layout(columns, widths, _GAP)
@@ -111,8 +111,8 @@ def _fit(columns: list[Cells], limit: int | None) -> _Layout:
     while spare := max(column.spare for column in columns):
         if _span(usual, _GAP if spare > 1 else 1) <= limit:
             break
-        place = [column.spare for column in columns].index(spare)
-        del columns[place], usual[place]
+        index = [column.spare for column in columns].index(spare)
+        del columns[index], usual[index]
     gap = _GAP if _span(usual, _GAP) <= limit else 1
     widths = list(map(_natural_width, columns))
     least = [
@@ -125,10 +125,10 @@ def _fit(columns: list[Cells], limit: int | None) -> _Layout:
 
 def _shrink(widths: list[int], floors: Sequence[int], room: int) -> None:
     """Narrow the widest column that is still above its floor, until the row fits."""
-    for place, floor in enumerate(floors):
-        widths[place] = max(min(widths[place], room), floor)
+    for index, floor in enumerate(floors):
+        widths[index] = max(min(widths[index], room), floor)
     while sum(widths) > room:
-        loose = [place for place, floor in enumerate(floors) if widths[place] > floor]
+        loose = [index for index, floor in enumerate(floors) if widths[index] > floor]
         if not loose:
             return
         widths[max(loose, key=widths.__getitem__)] -= 1
@@ -139,7 +139,7 @@ def _natural_width(column: Cells) -> int:
 
 
 def _usual_width(column: Cells) -> int:
-    """Enough for nine rows in ten: a few long names wrap rather than cost everyone a column."""
+    """Return a width that fits nine rows in ten, so that a few long names hide no column."""
     if column.number:
         return _natural_width(column)
     lengths = sorted(map(cell_len, column.texts))
@@ -161,7 +161,7 @@ _NAME_PARTS = re.compile(r".+?(?:[ ./_:]+|(?<=[a-z])(?=[A-Z])|$)")
 
 
 def _wrap_cell(text: str, width: int) -> list[str]:
-    """Break a name between its parts, keeping its place in the tree."""
+    """Break a name between its parts, and keep its indentation."""
     if cell_len(text) <= width:
         return [text]
     name = text.lstrip(" ")

@@ -1,10 +1,9 @@
-"""One self-contained page. Text and plain tables are in the HTML; its scripts draw the rest."""
+"""Draws one offline page. Text and plain tables are in the HTML, and scripts draw the rest."""
 
 import functools
 import json
 from html import escape
 from importlib.resources import files
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -12,7 +11,7 @@ from markupsafe import Markup
 from layerscope._base import units as units
 from layerscope._records import ReportData
 from layerscope._render.blocks import Block, Facts, Table, printable
-from layerscope._render.document import detailed_model, kernel_blocks, side_by_side
+from layerscope._render.document import detailed_model, kernel_blocks, overview_blocks
 from layerscope._render.html.charts import chart_data
 from layerscope._render.html.headline import headline, title
 from layerscope._render.html.trees import trees
@@ -32,9 +31,11 @@ def draw(report: ReportData) -> str:
         title=title(report),
         headline=headline(report),
         messages=messages(report),
-        verdicts=_filled([*advice_blocks(report, list_findings=False)]),
-        changes=_filled([*change_blocks(report), *side_by_side(report), check_facts(report)]),
-        details=_filled(_details(report)),
+        verdicts=_drop_empty([*advice_blocks(report, list_findings=False)]),
+        changes=_drop_empty(
+            [*change_blocks(report), *overview_blocks(report), check_facts(report)]
+        ),
+        details=_drop_empty(_details(report)),
         effects=EFFECTS,
         margin=MARGIN if any(run.samples_us for run in report.runs) else None,
         units=units,
@@ -47,7 +48,7 @@ def draw(report: ReportData) -> str:
 
 
 def draw_inline(report: ReportData) -> str:
-    """For a notebook: in a frame, so that neither page's styles and scripts touch the other."""
+    """Draw the page in a frame, which keeps its styles and scripts apart from a notebook's."""
     page, style = escape(draw(report)), f"width:100%;height:{_FRAME_HEIGHT}px;border:0"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
@@ -57,7 +58,7 @@ def _details(report: ReportData) -> list[Block]:
     return [*kernel_blocks(report), *(model_facts(model) if model else ())]
 
 
-def _filled(blocks: list[Block]) -> list[Block]:
+def _drop_empty(blocks: list[Block]) -> list[Block]:
     return [
         block
         for block in blocks
@@ -70,7 +71,7 @@ def _asset(name: str) -> str:
     return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _shown(value: Any) -> Any:
+def _escape_controls(value: object) -> object:
     return printable(value) if type(value) is str else value
 
 
@@ -78,7 +79,7 @@ def _shown(value: Any) -> Any:
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True,
-        finalize=_shown,
+        finalize=_escape_controls,
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,

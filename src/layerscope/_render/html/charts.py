@@ -1,7 +1,6 @@
 """The data behind the page's charts. A chart with nothing to show gets an empty value."""
 
 from dataclasses import asdict
-from typing import Any
 
 from layerscope._records import ReportData, Run, describe_run, kernel_title, run_title
 from layerscope._render.blocks import printable
@@ -12,7 +11,7 @@ MAX_MEMORY_POINTS = 1000
 MAX_DISTRIBUTIONS = 24
 
 
-def chart_data(report: ReportData) -> dict[str, Any]:
+def chart_data(report: ReportData) -> dict[str, object]:
     return {
         "findings": [
             {"layers": list(map(printable, f.layers)), "run": f.run, "kernels": f.kernels}
@@ -27,7 +26,7 @@ def chart_data(report: ReportData) -> dict[str, Any]:
 
 
 def _memory(report: ReportData) -> list[tuple[int, int, str]]:
-    """(place, bytes, layer). A long model keeps the highest of each stretch, so no peak is lost."""
+    """(index, bytes, layer). A long model keeps the highest of each stretch, so no peak is lost."""
     model = detailed_model(report)
     if not model or model.totals.peak_activation_bytes is None:
         return []
@@ -35,10 +34,10 @@ def _memory(report: ReportData) -> list[tuple[int, int, str]]:
     step = len(points) // MAX_MEMORY_POINTS + 1
     stretches = (points[start : start + step] for start in range(0, len(points), step))
     highest = (max(stretch, key=lambda point: point[1]) for stretch in stretches)
-    return [(place, live, printable(name)) for place, live, name in highest]
+    return [(index, live, printable(name)) for index, live, name in highest]
 
 
-def _roofline(run: Run) -> dict[str, Any] | None:
+def _roofline(run: Run) -> dict[str, object] | None:
     points = [
         {
             "name": printable(kernel_title(kernel)),
@@ -56,22 +55,22 @@ def _roofline(run: Run) -> dict[str, Any] | None:
     return {"flops": roof.peak_flops_per_s, "bytes": roof.peak_bytes_per_s, "points": points}
 
 
-def _distributions(report: ReportData) -> list[dict[str, Any]]:
+def _distributions(report: ReportData) -> list[dict[str, object]]:
     names = {one.run: one.name for one in report.candidates}
     found = [
         {
-            "name": printable(names.get(place) or run_title(run)),
+            "name": printable(names.get(index) or run_title(run)),
             "samples": [round(time, 2) for time in run.samples_us],
             "median": run.latency_us.median,
             "p90": run.latency_us.p90,
         }
-        for place, run in enumerate(report.runs)
+        for index, run in enumerate(report.runs)
         if len(run.samples_us) > 1 and run.latency_us.median
     ]
     return found if len(found) <= MAX_DISTRIBUTIONS else []
 
 
-def _scatter(report: ReportData) -> dict[str, Any] | None:
+def _scatter(report: ReportData) -> dict[str, object] | None:
     """Latency against MACs; for models that were not timed, parameters against MACs."""
     if report.comparison or len(report.models) < 2:
         return None
@@ -84,7 +83,7 @@ def _scatter(report: ReportData) -> dict[str, Any] | None:
     return {"timed": bool(timed), "points": points} if points else None
 
 
-def _changes(report: ReportData) -> list[dict[str, Any]]:
+def _changes(report: ReportData) -> list[dict[str, object]]:
     return [
         {**asdict(change), "title": FIGURES[change.name][0]}
         for change in reversed(report.comparison.totals if report.comparison else ())

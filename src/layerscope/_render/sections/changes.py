@@ -15,20 +15,20 @@ from layerscope._records import (
 )
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
 
-MOST_ROWS = 15
+MAX_ROWS = 15
 
 Show = Callable[[float], str]
 
 
-def _whole(value: float) -> str:
+def _integer(value: float) -> str:
     return f"{value:,.0f}"
 
 
 FIGURES: Mapping[str, tuple[str, Show]] = {
-    "params": ("Parameters", _whole),
-    "buffers": ("Buffers", _whole),
-    "macs": ("MACs", _whole),
-    "flops": ("FLOPs", _whole),
+    "params": ("Parameters", _integer),
+    "buffers": ("Buffers", _integer),
+    "macs": ("MACs", _integer),
+    "flops": ("FLOPs", _integer),
     "weight_bytes": ("Weights", units.size),
     "peak_activation_bytes": ("Peak activations", units.size),
     "file_bytes": ("File", units.size),
@@ -44,7 +44,7 @@ _LAYER_FIGURES: Mapping[str, tuple[str, Show]] = {
     "flops": ("FLOPs", units.count),
     "time_us": ("Time", units.duration),
 }
-_JITTER = {"load_us": 0.25, "peak_memory_bytes": 0.02}
+_NOISE = {"load_us": 0.25, "peak_memory_bytes": 0.02}
 """These have no interval, and move by about this share between two runs of the same file."""
 _EFFECTS = {"retrain": "needs retraining", "calibrate": "lossy", "depends": "lossy"}
 
@@ -106,9 +106,9 @@ def _totals_table(report: ReportData, comparison: Comparison) -> Table:
         if ratio and ratio.verdict == "no measurable difference":
             return "within noise"
         before, after = change.before, change.after
-        if before and after and abs(after / before - 1) < _JITTER.get(change.name, 0):
+        if before and after and abs(after / before - 1) < _NOISE.get(change.name, 0):
             return "similar"
-        return _moved(Change("", 1, ratio.value) if ratio else change)
+        return _relative_change(Change("", 1, ratio.value) if ratio else change)
 
     titles = ("Before", "After") if report.candidates else ("A", "B")
     columns: list[Column[Change]] = [
@@ -121,7 +121,7 @@ def _totals_table(report: ReportData, comparison: Comparison) -> Table:
     return Table.of(f"From {comparison.a} to {comparison.b}", columns, rows)
 
 
-def _moved(change: Change) -> str:
+def _relative_change(change: Change) -> str:
     if change.before is None or change.after is None or not change.before:
         return ""
     share = change.after / change.before - 1
@@ -148,7 +148,7 @@ def _layers_table(layers: Sequence[LayerChange]) -> Iterator[Table]:
         Column("Status", lambda layer: layer.status, number=False),
         *map(figure, _LAYER_FIGURES),
     ]
-    shown = sorted(layers, key=_weight, reverse=True)[:MOST_ROWS]
+    shown = sorted(layers, key=_weight, reverse=True)[:MAX_ROWS]
     caption = f"The largest {len(shown)} of {len(layers):,}; --format csv has them all."
     if shown:
         yield Table.of("Layers that differ", columns, shown, caption * (len(layers) > len(shown)))
@@ -177,8 +177,8 @@ def _operators(report: ReportData, comparison: Comparison) -> str:
     if not counts:
         counted = report.models and all(model.operators for model in report.models)
         return "the same counts" if counted and not report.candidates else ""
-    more = f" and {len(counts) - MOST_ROWS} more" * (len(counts) > MOST_ROWS)
-    return ", ".join(counts[:MOST_ROWS]) + more
+    more = f" and {len(counts) - MAX_ROWS} more" * (len(counts) > MAX_ROWS)
+    return ", ".join(counts[:MAX_ROWS]) + more
 
 
 def describe_ratio(ratio: Ratio) -> str:

@@ -1,4 +1,4 @@
-"""Where one run's time went: by kernel, by kind and by compute unit."""
+"""Shows where a run's time went: by kernel, by kind and by compute unit."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,20 +7,22 @@ from layerscope._base import units as units
 from layerscope._records import Kernel, Run, View, kernel_title, run_title
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
 
-SLOWEST = 10
-LONGEST_NAME = 120
+MAX_KERNEL_ROWS = 10
+MAX_NAME_LENGTH = 120
 
 
 def time_tables(run: Run, view: View) -> Iterator[Block]:
     if any(kernel.layers for kernel in run.kernels):
         loose = [kernel for kernel in run.kernels if not kernel.layers]
-        yield _groups_table("Kernels on no layer", "Kernel", group_kernels(loose, loose_name), run)
-    yield _kernels_table(run, view.top or SLOWEST)
+        yield _groups_table(
+            "Kernels that belong to no layer", "Kernel", group_kernels(loose, unmatched_label), run
+        )
+    yield _kernels_table(run, view.top or MAX_KERNEL_ROWS)
     yield _groups_table("By kind", "Kind", by_kind(run), run, shares_add_up=True)
     yield _groups_table("By compute unit", "Unit", by_unit(run), run, shares_add_up=True)
 
 
-def loose_name(kernel: Kernel) -> str:
+def unmatched_label(kernel: Kernel) -> str:
     origin = "inserted by the runtime" if kernel.inserted else "not matched"
     return f"{kernel.op or kernel.kind} ({origin})"
 
@@ -57,7 +59,7 @@ def _kernels_table(run: Run, most: int) -> Table:
         return units.percent(kernel.time_us / total) if total and kernel.time_us else ""
 
     columns: list[Column[Kernel]] = [
-        Column("Layer", kernel_title, number=False, short=lambda k: _shortened(kernel_title(k))),
+        Column("Layer", kernel_title, number=False, short=lambda k: _shorten(kernel_title(k))),
         Column("Operator", lambda kernel: kernel.op or "", number=False, spare=1),
         Column("Kind", lambda kernel: kernel.function or kernel.kind, number=False, spare=4),
         Column("Unit", lambda kernel: kernel.unit or "", number=False, spare=6),
@@ -70,18 +72,18 @@ def _kernels_table(run: Run, most: int) -> Table:
         Column("Bound", lambda kernel: kernel.bound or "", number=False, spare=3),
         Column("Of peak", lambda kernel: optional(units.percent, kernel.efficiency), spare=3),
     ]
-    title = "Slowest kernels" if total is not None else "Kernels by cycles (no times here)"
+    title = "Slowest kernels" if total is not None else "Kernels by cycles (the log has no times)"
     return Table.of(title + (" of those shown" if run.partial else ""), columns, ranked[:most])
 
 
-def _shortened(name: str) -> str:
-    """A fused subgraph's name can list hundreds of layers."""
-    half = LONGEST_NAME // 2
-    return name if len(name) <= LONGEST_NAME else f"{name[:half]}…{name[-half:]}"
+def _shorten(name: str) -> str:
+    """Cut the middle out of a long name. A fused kernel's name can list hundreds of layers."""
+    half = MAX_NAME_LENGTH // 2
+    return name if len(name) <= MAX_NAME_LENGTH else f"{name[:half]}…{name[-half:]}"
 
 
 def _cycles(cycles: int | None, timed: bool) -> str:
-    """Beside times, no cycles means no estimate."""
+    """Format a cycle count. In a log that has times, 0 cycles means that there is no estimate."""
     return "" if timed and not cycles else optional(units.exact, cycles)
 
 
@@ -94,7 +96,7 @@ def time_facts(run: Run) -> Facts:
     )
     return Facts.of(
         f"Time of {run_title(run)}",
-        ("Latency", measured if run.samples_us else optional(_printed, latency.median)),
+        ("Latency", measured if run.samples_us else optional(_logged_median, latency.median)),
         ("Printed total", optional(exact_time, run.reported_total_us)),
         ("Kernel sum", _kernel_sum(run) if kernel_sum is not None else None),
         ("Sum by type", exact_time(by_type) if by_type and kernel_sum is None else None),
@@ -104,7 +106,7 @@ def time_facts(run: Run) -> Facts:
     )
 
 
-def _printed(median_us: float) -> str:
+def _logged_median(median_us: float) -> str:
     return f"{units.duration(median_us)} median, as printed"
 
 
@@ -115,7 +117,7 @@ def exact_time(us: float) -> str:
 def _kernel_sum(run: Run) -> str:
     text = f"{exact_time(run.kernel_sum_us or 0)} in {units.plural(len(run.kernels), 'kernel')}"
     if not any(kernel.layers for kernel in run.kernels):
-        return text + (", a part of the model only" if run.partial else "")
+        return text + (", for only a part of the model" if run.partial else "")
     parts = group_kernels(
         run.kernels,
         lambda k: "on layers" if k.layers else "inserted" if k.inserted else "unmatched",

@@ -1,4 +1,4 @@
-"""The layer table, with measured times where there are any."""
+"""Builds the layer table, with measured times where there are any."""
 
 from collections.abc import Iterator, Sequence
 
@@ -46,8 +46,8 @@ def _cost_columns(*, timed: bool) -> list[Column[Row]]:
         _shapes_column("Input", "input_shapes", spare=7),
         _shapes_column("Output", "output_shapes", spare=3 if timed else 0),
         Column("Params", lambda row: _figure(row.params), spare=4 if timed else 0),
-        Column("MACs", lambda row: _counted(row, row.macs)),
-        Column("FLOPs", lambda row: _counted(row, row.flops), spare=6 if timed else 3),
+        Column("MACs", lambda row: _count_or_bound(row, row.macs)),
+        Column("FLOPs", lambda row: _count_or_bound(row, row.flops), spare=6 if timed else 3),
         Column("Out size", lambda row: _size(row.output_bytes), spare=8 if timed else 4),
         Column("Read", lambda row: _size(row.bytes_read), spare=9),
         Column("Written", lambda row: _size(row.bytes_written), spare=10),
@@ -65,7 +65,7 @@ def _shapes_column(title: str, figure: str, spare: int) -> Column[Row]:
 
 
 def _share_column(model: Model, view: View) -> Column[Row]:
-    """The share of what the table is sorted by, else of the MACs."""
+    """Show each row's share of the figure that the table is sorted by, or of the MACs."""
     figure = view.sort if view.sort in ("params", "flops") else "macs"
     if figure == "macs" and not model.totals.macs:
         figure = "flops"
@@ -115,7 +115,7 @@ def _size(nbytes: int | None) -> str:
     return units.size(nbytes) if nbytes else ""
 
 
-def _counted(row: Row, value: int | None) -> str:
+def _count_or_bound(row: Row, value: int | None) -> str:
     if row.uncounted:
         return f"≥{value:,}" if value else units.UNKNOWN
     return _figure(value)
@@ -124,8 +124,8 @@ def _counted(row: Row, value: int | None) -> str:
 def _captions(rows: Sequence[Row]) -> Iterator[str]:
     if repeat := next((row.repeat for row in rows if row.repeat > 1), None):
         yield (
-            f"x{repeat} marks {repeat} equal blocks in a row; the figures are for one of them "
-            "(--no-fold lists all)."
+            f"x{repeat} means {repeat} equal blocks in a row. The figures are for one block. "
+            "--no-fold lists them all."
         )
     if any(map(_is_fused, rows)):
-        yield "A fused layer's time is part of the layer that it was fused into."
+        yield "The time of a fused layer is included in the layer that it was fused into."

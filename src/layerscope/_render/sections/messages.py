@@ -1,4 +1,4 @@
-"""Checks, notes, warnings and errors, gathered from all parts of a report."""
+"""Collects the checks, notes, warnings and errors from all parts of a report."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from layerscope._records import Check, Model, ReportData, Run, run_title
 from layerscope._render.blocks import Facts, Message
 
-MOST_LISTED_LIMITS = 6
+MAX_LISTED_LIMITS = 6
 
 
 def check_facts(report: ReportData) -> Facts:
-    """Failures come last, where a terminal leaves them in view. Many met limits are one line."""
+    """List the checks, with failures last. Many limits that were met share one line."""
     met = sum(map(_is_met_limit, report.checks))
-    folded = met > MOST_LISTED_LIMITS
-    listed = [one for one in report.checks if not (folded and _is_met_limit(one))]
+    folded = met > MAX_LISTED_LIMITS
+    listed = [check for check in report.checks if not (folded and _is_met_limit(check))]
     results = [
         ("passed" if check.passed else "FAILED", f"{check.subject}: {check.message}")
-        for check in sorted(listed, key=lambda one: not one.passed)
+        for check in sorted(listed, key=lambda check: not check.passed)
     ]
     summed = [("passed", f"{met} checks of --budget or --strict")] if folded else []
     return Facts.of("Checks", *summed, *results)
@@ -27,7 +27,7 @@ def _is_met_limit(check: Check) -> bool:
 
 
 def messages(report: ReportData) -> list[Message]:
-    """Each once. A message says which part it is about, unless it is about them all."""
+    """List each message once. It names its model or run, unless it applies to all of them."""
     found = [Message(note, "note") for note in report.notes]
     found += [Message(warning, "warning") for warning in report.warnings]
     groups: list[list[tuple[str, Model | Run]]] = [
@@ -60,9 +60,9 @@ def _own_messages(part: Model | Run) -> Iterator[Message]:
     if part.error:
         yield Message(part.error, "error")
     if isinstance(part, Model) and part.uncounted:
-        names = ", ".join(one.op for one in part.uncounted)
+        names = ", ".join(entry.op for entry in part.uncounted)
         yield Message(
             f"No cost is known for {names}, so the totals are lower bounds. "
-            "layerscope.register_cost adds a rule for an operator.",
+            "You can add a rule with layerscope.register_cost.",
             "warning",
         )

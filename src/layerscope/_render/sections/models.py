@@ -1,4 +1,4 @@
-"""A model's totals, weights, training and decoding figures, and several models side by side."""
+"""Shows a model's totals, weights, training and decoding figures, or a table of models."""
 
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -17,7 +17,7 @@ def model_facts(model: Model) -> Iterator[Block]:
 
 
 def _count(value: int | None, model: Model | None = None) -> str:
-    """Exact, and rounded for quoting. A model with uncounted operators has only a lower bound."""
+    """Format a count exactly and rounded. It is a lower bound if operators are uncounted."""
     bound = "at least " if model and model.uncounted else ""
     return bound + units.exact(value) + (f" ({units.count(value)})" if (value or 0) >= 1000 else "")
 
@@ -46,7 +46,7 @@ def _totals(model: Model) -> Facts:
         ("FLOPs", _count(totals.flops, model)),
         ("Weights", f"{units.size(totals.weight_bytes)} ({by_dtype})" if dtypes else None),
         ("Peak activations", _bytes(totals.peak_activation_bytes) + peak_at),
-        ("Uncounted", ", ".join(f"{one.op} x{one.count}" for one in model.uncounted) or "none"),
+        ("Uncounted", ", ".join(f"{u.op} x{u.count}" for u in model.uncounted) or "none"),
     )
 
 

@@ -1,4 +1,4 @@
-"""Whole-model measurements side by side."""
+"""Shows the measurements of whole models in one table."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,12 +8,12 @@ from layerscope._render.blocks import Block, Column, Facts, Table, optional
 
 
 def throughput(run: Run) -> float | None:
-    """Samples a second, at the typical latency."""
+    """Return the samples per second at the typical latency."""
     return run.batch * 1e6 / run.total_us if run.batch and run.total_us else None
 
 
 def runs_blocks(report: ReportData, runs: Sequence[Run]) -> Iterator[Block]:
-    """A setting that all the runs share is said once, beneath the table."""
+    """Yield the latency table, and under it the settings that all runs share."""
     settings: dict[str, Callable[[Run], str]] = {
         "Model": lambda run: run.model,
         "Runtime": lambda run: "" if run.runtime == NO_RUNTIME else run.runtime,
@@ -23,7 +23,7 @@ def runs_blocks(report: ReportData, runs: Sequence[Run]) -> Iterator[Block]:
         "Precision": lambda run: run.precision or "",
     }
     values = {
-        name: {cell(run) for run in runs if cell(run) or not run.error}  # a failure may know little
+        name: {cell(run) for run in runs if cell(run) or not run.error}  # a failed run may lack it
         for name, cell in settings.items()
     }
     varied = [name for name in settings if len(values[name]) > 1] or ["Model"]
