@@ -101,6 +101,12 @@ def test_a_chinese_layer_name_survives_gbk(tmp_path):
     assert read_log(tmp_path / "log")[0].kernels[1].name == "激活_3_1"
 
 
+def test_a_western_windows_log_keeps_its_micro_sign(tmp_path):
+    text = sample("rknn1_device.log").replace("mish_3_1", "µs_3_1")
+    (tmp_path / "log").write_bytes(text.encode("cp1252"))
+    assert read_log(tmp_path / "log")[0].kernels[1].name == "µs_3_1"
+
+
 def resaved(name, *, delimiter=",", quoting=csv.QUOTE_MINIMAL, cell=str, top=""):
     own = {"openvino_counters.csv": ";", "openvino_report.csv": ";", "executorch_frame.tsv": "\t"}
     rows = list(csv.reader(io.StringIO(sample(name)), delimiter=own.get(name, ",")))

@@ -1,17 +1,21 @@
-"""Reading and writing files safely: clear refusals going in, no partial file coming out."""
+"""Reads and writes files. A bad input gets a clear error, and no partial output is left."""
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from layerscope._base.errors import LayerscopeError
 
 PathLike = str | os.PathLike[str]
 
+# In order of preference. GB2312 is the common part of GB18030, which comes after Western
+# Windows because it reads "µs" of that code page as one rare Chinese character.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "gb2312", "cp1252", "gb18030"]
+
 
 def check_input_file(path: PathLike, what: str, *, max_bytes: int | None = None) -> Path:
-    """Check that `path` is a readable file with something in it. `what` names it in errors."""
+    """Check that `path` is a readable file and is not empty. `what` names it in errors."""
     file = Path(path).expanduser()
     try:
         if file.is_dir():
@@ -35,8 +39,29 @@ def check_input_file(path: PathLike, what: str, *, max_bytes: int | None = None)
     return file
 
 
+def read_text(path: PathLike, what: str, *, max_bytes: int | None = None) -> str:
+    """Read a user's text file in any common encoding. The arguments are `check_input_file`'s."""
+    return decode_text(check_input_file(path, what, max_bytes=max_bytes).read_bytes())
+
+
+def decode_text(data: bytes) -> str:
+    """Decode text in one of `_ENCODINGS`, without its byte-order mark. Line ends are kept."""
+    if data.count(0) * 10 <= len(data):  # UTF-16 can be valid UTF-8 too, but with many zeros
+        with suppress(UnicodeDecodeError):
+            return data.decode("utf-8-sig")
+    from charset_normalizer import from_bytes  # slow to import, and UTF-8 does not need it
+
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1, enable_fallback=False)
+    ranks = [
+        (round(match.chaos, 1), _ENCODINGS.index(encoding), str(match))
+        for match in matches
+        for encoding in match.could_be_from_charset
+    ]
+    return min(ranks)[2] if ranks else data.decode("utf-8-sig", "replace")
+
+
 def check_output_file(path: PathLike) -> Path:
-    """Check before long work that its result has somewhere to go."""
+    """Check that `path` can be written, so that long work does not end in an error."""
     file = Path(path).expanduser()
     if file.is_dir():
         raise LayerscopeError(f"{file} is a folder. Give a file name to write to.")
@@ -49,9 +74,9 @@ def check_output_file(path: PathLike) -> Path:
 
 def protect_inputs(outputs: Iterable[PathLike], inputs: Iterable[PathLike], flag: str) -> None:
     """Refuse to write over a file that is read, under whatever name or link."""
-    existing = [one for one in map(os.path.expanduser, inputs) if os.path.isfile(one)]
+    existing = list(filter(os.path.isfile, map(os.path.expanduser, inputs)))
     for path in map(os.path.expanduser, outputs):
-        if os.path.exists(path) and any(os.path.samefile(path, one) for one in existing):
+        if os.path.exists(path) and any(os.path.samefile(path, file) for file in existing):
             raise LayerscopeError(
                 f"{path} is an input, and would be overwritten. Give {flag} another name."
             )
@@ -82,9 +107,10 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def cache_folder(name: str) -> Path:
-    """A folder for results that can be made again, under `LAYERSCOPE_CACHE` if that is set."""
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = Path(os.environ.get("LAYERSCOPE_CACHE") or Path(base, "layerscope"), name)
+    """Create a folder in the user's cache, or under `LAYERSCOPE_CACHE` if that is set."""
+    from platformdirs import user_cache_dir
+
+    folder = Path(os.environ.get("LAYERSCOPE_CACHE") or user_cache_dir("layerscope", False), name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -19,7 +19,7 @@ from layerscope._logs import (
     speed_benchmark_torch,
     trtexec,
 )
-from layerscope._logs.source import UnreadableError, read_text
+from layerscope._logs.source import UnreadableError, read_log_text
 from layerscope._logs.tables import UNREAD
 from layerscope._logs.text import Log, plain, seems_wrapped, unwrap_candidates, without_prefixes
 from layerscope._records import Run
@@ -46,7 +46,7 @@ def read_log(path: PathLike) -> tuple[Run, ...]:
     """The runs in a file or a pipe, or on standard input if `path` is "-"."""
     name = "standard input" if str(path) == "-" else Path(path).name
     try:
-        text = read_text(path)
+        text = read_log_text(path)
     except UnreadableError as error:
         raise LayerscopeError(f"{error} {_LISTED}") from None
     return parse_text(text, name)

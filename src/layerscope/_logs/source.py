@@ -1,23 +1,14 @@
-"""The text of a log, from a file, a pipe or standard input, in whatever encoding it has."""
+"""Reads the text of a log from a file, a pipe or standard input."""
 
-import codecs
 import os
-import re
 import sys
 
 from layerscope._base.errors import LayerscopeError
-from layerscope._base.files import PathLike, check_input_file
+from layerscope._base.files import PathLike, check_input_file, decode_text
 from layerscope._base.units import size
 
 MAX_BYTES = 100_000_000
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it begins with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _BINARIES = {
     b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
     b"PK\x03\x04": "is a zip archive or a workbook. Unpack it, or save the sheet as CSV.",
@@ -30,15 +21,15 @@ _SAMPLE = 65536
 
 
 class UnreadableError(LayerscopeError):
-    """The bytes are no log in any format: there are too many, or they are not text."""
+    """The input is too large to be a log, or is not text."""
 
 
-def read_text(path: PathLike) -> str:
+def read_log_text(path: PathLike) -> str:
     if "\n" in str(path):
         raise LayerscopeError("explain takes a log's path, not its text. Save it to a file.")
     name = "on standard input" if str(path) == "-" else str(path)
     try:
-        data = _standard_input() if str(path) == "-" else _file(path)
+        data = _read_standard_input() if str(path) == "-" else _read_file(path)
     except OSError as error:
         raise LayerscopeError(
             f"Can't read the log {name}: {error.strerror}. Check the path and its permissions."
@@ -51,7 +42,7 @@ def read_text(path: PathLike) -> str:
     return _decode(data, name)
 
 
-def _standard_input() -> bytes:
+def _read_standard_input() -> bytes:
     if sys.stdin is None or sys.stdin.closed:
         return b""
     if stream := getattr(sys.stdin, "buffer", None):
@@ -59,8 +50,8 @@ def _standard_input() -> bytes:
     return sys.stdin.read(MAX_BYTES + 1).encode(errors="replace")
 
 
-def _file(path: PathLike) -> bytes | None:
-    """None for a file that is too large to be worth reading."""
+def _read_file(path: PathLike) -> bytes | None:
+    """Return the content, or None without reading it if the file is too large."""
     file = os.path.expanduser(path)
     if not os.path.isfile(file):
         check_input_file(path, "log")  # a pipe passes
@@ -74,29 +65,11 @@ def _decode(data: bytes, name: str) -> str:
     for magic, remedy in _BINARIES.items():
         if data.startswith(magic):
             raise UnreadableError(f"The log {name} {remedy}")
-    encoding = _encoding(data[:_SAMPLE])
-    head = data[:_SAMPLE].decode(encoding or "latin-1", "replace")
+    text = decode_text(data)
+    head = text[:_SAMPLE]
     # A serial console drops a few stray bytes into a log, which is still text.
     if len(head) - len(head.translate(_CONTROLS)) > len(head) / 50:
         raise UnreadableError(
             f"The log {name} is binary data, not text. Give what the profiling tool printed."
         )
-    for guess in () if encoding else ("utf-8", "gb18030"):
-        try:
-            return data.decode(guess)
-        except UnicodeDecodeError:
-            continue
-    return data.decode(encoding or "utf-8", "replace")
-
-
-def _encoding(head: bytes) -> str | None:
-    """What a byte-order mark says, or the zero bytes of UTF-16 that has none."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    letters = {
-        encoding: len(re.findall(r"[\w ]", head.decode(encoding, "replace"), re.ASCII))
-        for encoding in ("utf-16-le", "utf-16-be")
-    }
-    likelier = max(letters, key=letters.__getitem__)
-    return likelier if letters[likelier] > len(head) / 10 else None
+    return text
