@@ -22,7 +22,7 @@ from layerscope._logs import (
 from layerscope._logs.source import UnreadableError, read_log_text
 from layerscope._logs.tables import UNREAD
 from layerscope._logs.text import Log, plain, seems_wrapped, unwrap_candidates, without_prefixes
-from layerscope._records import Run
+from layerscope._records import Run, Traits
 
 FORMATS = {
     "RKNN 1": rknn1,
@@ -40,6 +40,12 @@ FORMATS = {
 _LISTED = f"The formats that can be read are {', '.join(FORMATS)}."
 _SMALL = 500_000
 """Longer text is refused at once unless it has one of the `CLUES` of some format."""
+
+
+def find_tool_traits(runtime: str) -> Traits:
+    """The traits of a tool that is known only from its logs: the `TRAITS` of its module."""
+    modules = {module.__name__.rpartition(".")[2]: module for module in FORMATS.values()}
+    return getattr(modules.get(runtime.replace("-", "_")), "TRAITS", Traits())
 
 
 def read_log(path: PathLike) -> tuple[Run, ...]:

@@ -22,7 +22,7 @@ from layerscope._logs.tables import (
     word,
 )
 from layerscope._logs.text import Log
-from layerscope._records import DTYPE_BITS, Kernel, Latency, OpTotal, Run, Shape
+from layerscope._records import DTYPE_BITS, Kernel, Latency, OpTotal, Run, Shape, Traits
 
 _TITLE = r"(Detailed|Concise)\s(Dispatch|Create)\sProfiler\sSummary"
 _PLACE = r"\b(?P<target>\w++)/(?P<dtype>\w++)/(?:NCHW|NHWC|any|Image\w*+|Metal\w*+|unk)"
@@ -41,6 +41,7 @@ _TIMES = r"first\s=\s[\d.]++\smin\s="
 _STAGES = (r"=\sModel\sInfo", r"=\sRuntime\sInfo", _TIMES)
 
 CLUES = ("Avg(ms)", "Time(unit: ms)")
+TRAITS = Traits(in_file_order=True)
 
 
 def sniff(log: Log) -> bool:

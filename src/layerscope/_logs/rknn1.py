@@ -18,7 +18,7 @@ from layerscope._logs.tables import (
     word,
 )
 from layerscope._logs.text import Log
-from layerscope._records import CONTRACTIONS, Kernel, Kind, OpTotal, Run
+from layerscope._records import CONTRACTIONS, Advice, Kernel, Kind, OpTotal, Run, Traits
 
 _HEADER = r"Layer\sID\sName\s(?:Operator\s)?(?:Uid\s)?Time\s?\(us\)"
 _TOTAL = r"Total\sTime\s?\(us\):"
@@ -35,6 +35,19 @@ _SUMMARY_ROW = rf"(?<!\S)({_OPERATOR})\s({INTEGER})\s({INTEGER})\s{NUMBER}(?!\S)
 _CHIPS = {"rknn1": "rk1808|rk3399pro|rv1109|rv1126(?!b)", "rknn2": r"rk35\d\d|rv110[36]|rv1126b"}
 
 CLUES = ("Time(us)", "CONVOLUTION")
+TRAITS = Traits(
+    rockchip_npu=True,
+    in_file_order=True,
+    precision_hint="The precision can matter most: RK1808 and RK3399Pro compute 30 times as slowly "
+    "in fp16, which is how they run a model that was not quantised.",
+    advice=(
+        Advice(
+            "wrong-precision",
+            "Quantise it to int8, and check its accuracy afterwards. With rknn-toolkit, build "
+            "with do_quantization=True and a dataset of real inputs.",
+        ),
+    ),
+)
 
 
 def sniff(log: Log) -> bool:

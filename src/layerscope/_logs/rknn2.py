@@ -25,7 +25,7 @@ from layerscope._logs.tables import (
     word,
 )
 from layerscope._logs.text import Log, collapse
-from layerscope._records import DTYPE_BITS, Kernel, OpTotal, Run, Shape
+from layerscope._records import DTYPE_BITS, Kernel, OpTotal, Run, Shape, Traits
 
 _HEADER = r"ID\sOpType\sDataType"
 _TYPE = r"(?:U?INT\d\d?|B?FLOAT\d{0,2}|TFLOAT32|BOOL|UNDEFINED)"
@@ -53,6 +53,8 @@ _ESTIMATES = "There are no times here: this is a build log, with the compiler's 
 _DEBUG_MODE = "Timing each layer slows an RKNN model, so it runs faster with perf_debug off."
 
 CLUES = ("putOperator", "OpType", "Operator Elapsed")
+# The multiples are the smallest that any chip of this toolkit needs.
+TRAITS = Traits(rockchip_npu=True, channel_multiples={"int8": (32, 16)})
 
 
 def sniff(log: Log) -> bool:

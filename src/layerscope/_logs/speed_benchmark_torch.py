@@ -14,7 +14,7 @@ from layerscope._logs.tables import (
     word,
 )
 from layerscope._logs.text import Log
-from layerscope._records import Latency, Run
+from layerscope._records import Latency, Run, Traits
 
 _FINISHED = r"Main\srun\sfinished"
 _STAGES = (r"speed_benchmark_torch\S{0,4}\s", r"Starting\sbenchmark", r"Main\sruns", _FINISHED)
@@ -23,6 +23,7 @@ _SAMPLE = rf'"type":\s?"NET",[^{{}}]{{0,80}}"value":\s?"({NUMBER})"'
 _TYPE_ROW = rf"(?<!\S)({NUMBER})\sms\.\s({NUMBER})%\.\s(\S++)"
 
 CLUES = ("seconds per iter", "PyTorchObserver")
+TRAITS = Traits(cpu_by_default=True)
 
 
 def sniff(log: Log) -> bool:

@@ -21,7 +21,7 @@ from layerscope._logs.tables import (
     word,
 )
 from layerscope._logs.text import Log
-from layerscope._records import Kernel, Latency, Run
+from layerscope._records import Advice, Kernel, Latency, Run, Traits
 
 _COMPUTE = r"GPU\sCompute(?:\sTime:)?\smin"
 _NAME_FIRST = r"Layer\sTime\s?\(ms\)\s[^%]{1,80}%"
@@ -48,6 +48,32 @@ _DLA_WAIT = (
 _FOREIGN = "A row in braces is a whole subgraph, which hides the times of its operators."
 
 CLUES = ("averageMs", "=== Profile", "GPU Compute")
+TRAITS = Traits(
+    fast_post_processing=True,
+    channel_multiples={"int8": (32, 32), "float16": (8, 8)},
+    advice=(
+        Advice(
+            "wrong-precision",
+            "Quantise it to int8, and check its accuracy afterwards. TensorRT needs --int8 for a "
+            "model with QuantizeLinear nodes.",
+        ),
+        Advice(
+            "copy-overhead",
+            "Quantise the residual inputs of the additions too, so that each QuantizeLinear can "
+            "fuse into the convolution before it.",
+            "NVIDIA's TensorFlow quantization toolkit, on Q/DQ nodes in residual connections",
+            "calibrate",
+            operators="^quantizelinear",
+        ),
+        Advice(
+            "copy-overhead",
+            "Keep neighbouring layers in one precision, and their channels in multiples of 8 "
+            "(FP16) or 32 (INT8), so that TensorRT has no need to reformat between them.",
+            "TensorRT developer guide",
+            "retrain",
+        ),
+    ),
+)
 
 
 def sniff(log: Log) -> bool:

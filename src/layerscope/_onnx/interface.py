@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from layerscope._onnx import editing as e
+from layerscope._onnx.dtypes import declared_dims
 from layerscope._onnx.folding import fold_constants
-from layerscope._readers.onnx.ports import declared_dims
 from layerscope._records import Shape
 
 _METADATA = ("doc_string", "domain", "model_version", "producer_name", "producer_version")

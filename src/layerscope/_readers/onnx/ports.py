@@ -12,12 +12,9 @@ import onnx
 
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
-from layerscope._onnx.dtypes import DTYPES
+from layerscope._onnx.dtypes import DTYPES, Dim, declared_dims
 from layerscope._request import InputSpec, Source, make_array, parse_inputs
 from layerscope._request.inputs import MAX_ELEMENTS
-
-Dim = int | str
-"""A size, or the symbol of a free dimension ("?" if it has none)."""
 
 CACHE_INPUT = re.compile(r"past(_key_values|_key|_value)?[._]\d|past$")
 _NOT_BATCH = re.compile(r"seq|len|time|frame|sample|token|height|width|^[hwtsl]$", re.IGNORECASE)
@@ -60,18 +57,6 @@ class Binding:
 
     def open_ports(self) -> list[Port]:
         return [port for port in self.ports if port.is_tensor and port.name not in self.specs]
-
-
-def declared_dims(tensor_type: Any) -> tuple[Dim, ...] | None:
-    if not tensor_type.HasField("shape"):
-        return None
-    return tuple(map(_dim, tensor_type.shape.dim))
-
-
-def _dim(dim: Any) -> Dim:
-    if dim.HasField("dim_value") and dim.dim_value != -1:  # some exporters write -1 for "free"
-        return int(dim.dim_value)
-    return "?" if dim.dim_param in ("", "None", "-1") else str(dim.dim_param)
 
 
 def declared_ports(graph: onnx.GraphProto) -> list[Port]:

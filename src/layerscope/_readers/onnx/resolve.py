@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
+from layerscope._onnx.dtypes import declared_dims
 from layerscope._readers.onnx import ports
 from layerscope._readers.onnx.arrays import port_array
 from layerscope._readers.onnx.observe import observe
@@ -107,7 +108,7 @@ def _statements(walk: Walk, binding: Binding) -> Iterator[tuple[str, Result]]:
     graph = walk.program.model.graph
     for info in (*graph.value_info, *graph.output):
         tensor = info.type.tensor_type
-        if (dims := ports.declared_dims(tensor)) is None:
+        if (dims := declared_dims(tensor)) is None:
             continue
         sizes = [binding.symbols.get(dim, -1) if isinstance(dim, str) else dim for dim in dims]
         if min(sizes, default=0) >= 0 and not (stretched and dims and list(dims) == sizes):
