@@ -11,7 +11,6 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from layerscope._base.errors import LayerscopeError, describe, missing_extra
 from layerscope._base.files import check_input_file
@@ -26,15 +25,15 @@ _FRAMEWORK_EXTRAS = {
 }
 
 
-def build(source: Source, place: str, name: str) -> Source:
-    """The source with the built model in it, and with the call that its factory gave, if any."""
-    is_file = place.endswith(".py")
-    folder = check_input_file(place, "model").resolve().parent if is_file else Path.cwd()
-    with _on_path(folder), redirect_stdout(sys.stderr), warnings.catch_warnings():
+def build(source: Source, location: str, name: str) -> Source:
+    """Return the source with the built model, and with its factory's inputs if it gave any."""
+    is_file = location.endswith(".py")
+    folder = check_input_file(location, "model").resolve().parent if is_file else Path.cwd()
+    with _add_to_import_path(folder), redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No ccache found")  # Paddle says it on every import
-        factory = _attribute(_import(place), name, place)
-        with _seeded():
-            made = _call(factory, source)
+        factory = _find_attribute(_import_module(location), name, location)
+        with _seed_generators():
+            made = _call_factory(factory, source)
     if not isinstance(made, tuple):
         return replace(source, model=made, arg=None)
     keywords = made[2] if len(made) == 3 and made[2] is not None else {}
@@ -52,8 +51,8 @@ def build(source: Source, place: str, name: str) -> Source:
 
 
 @contextmanager
-def _on_path(folder: Path) -> Iterator[None]:
-    """A script finds its neighbours, and packages in the working folder, as under `python`."""
+def _add_to_import_path(folder: Path) -> Iterator[None]:
+    """Let a script import from its own folder and the working folder, as `python` does."""
     added = [str(folder), str(Path.cwd())]
     sys.path[:0] = added
     try:
@@ -65,8 +64,8 @@ def _on_path(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _seeded() -> Iterator[None]:
-    """The same random weights in every process, so that conversions can be cached and compared."""
+def _seed_generators() -> Iterator[None]:
+    """Make the random weights equal in every process, so that conversions can be cached."""
     if "torch" not in sys.modules:
         yield
         return
@@ -77,10 +76,12 @@ def _seeded() -> Iterator[None]:
         yield
 
 
-def _import(place: str) -> ModuleType:
+def _import_module(location: str) -> ModuleType:
     try:
         return (
-            _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+            _import_file(Path(location))
+            if location.endswith(".py")
+            else importlib.import_module(location)
         )
     except LayerscopeError:
         raise
@@ -88,12 +89,12 @@ def _import(place: str) -> ModuleType:
         if error.name in _FRAMEWORK_EXTRAS:
             raise missing_extra(str(error.name), _FRAMEWORK_EXTRAS[str(error.name)]) from error
         raise LayerscopeError(
-            f"Can't import {place}: there is no module named {error.name}. "
+            f"Can't import {location}: there is no module named {error.name}. "
             "Install it, or run from the folder that holds it."
         ) from error
     except (Exception, SystemExit) as error:
         raise LayerscopeError(
-            f"Importing {place} raised {describe(error)}. Mend it, or move code that should not "
+            f"Importing {location} raised {describe(error)}. Fix it, or move code that should not "
             "run on import under: if __name__ == '__main__'"
         ) from error
 
@@ -104,7 +105,7 @@ def _import_file(path: Path) -> ModuleType:
     while (root / "__init__.py").is_file():  # inside a package, relative imports must work
         root, parts = root.parent, [root.name, *parts]
     if len(parts) > 1 and parts[0] not in sys.modules:
-        with _on_path(root):
+        with _add_to_import_path(root):
             importlib.import_module(".".join(parts[:-1]))
     name = ".".join(parts)
     taken = sys.modules.get(name)
@@ -117,7 +118,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _attribute(module: ModuleType, name: str, place: str) -> Any:
+def _find_attribute(module: ModuleType, name: str, location: str) -> object:
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -127,11 +128,11 @@ def _attribute(module: ModuleType, name: str, place: str) -> Any:
             if callable(value) and getattr(value, "__module__", None) == module.__name__
         ]
         choices = f"It defines: {', '.join(own[:12])}." if own else "Check the name."
-        raise LayerscopeError(f"{place} has nothing called {name}. {choices}") from None
+        raise LayerscopeError(f"{location} has nothing called {name}. {choices}") from None
 
 
-def _call(factory: Any, source: Source) -> Any:
-    arguments: Mapping[str, Any] = source.arg or {}
+def _call_factory(factory: object, source: Source) -> object:
+    arguments: Mapping[str, object] = source.arg or {}
     if not callable(factory) or (hasattr(factory, "forward") and not inspect.isclass(factory)):
         if arguments:
             raise LayerscopeError(f"{source.model} is already built, so leave out --arg.")

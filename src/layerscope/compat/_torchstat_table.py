@@ -1,15 +1,18 @@
-"""torchstat's rows and its table, from a profile."""
+"""Builds torchstat's table from a profile."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import prod
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import layerscope
 from layerscope._base.errors import LayerscopeError, RunError, require
 from layerscope._records import Layer, Model, Operator, Run, Shape
 from layerscope.compat._torchstat_costs import cost_of
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _WARMUP_RUNS, _RUNS = 1, 3
 
@@ -31,20 +34,20 @@ class _Row(NamedTuple):
     figures: _Figures
 
 
-def report(module: Any, input_size: Any, granularity: int) -> str:
-    _check(module, input_size, granularity)
+def report(module: "nn.Module", input_size: Sequence[int], granularity: int) -> str:
+    _check_arguments(module, input_size, granularity)
     found = layerscope.profile(module, (1, *input_size), warmup=_WARMUP_RUNS, runs=_RUNS)
     (model,), (run,) = found.models, found.runs
     if run.error:
         raise RunError(run.error)
-    rows = list(_Tree(module, model, run).rows("", granularity))
+    rows = list(_LayerTree(module, model, run).rows("", granularity))
     unknown = [
-        f"{one.op} is not counted, so the totals are lower bounds." for one in model.uncounted
+        f"{item.op} is not counted, so the totals are lower bounds." for item in model.uncounted
     ]
-    return "\n".join([*unknown, *_lines(rows), ""])
+    return "\n".join([*unknown, *_format_table(rows), ""])
 
 
-def _check(module: Any, input_size: Any, granularity: Any) -> None:
+def _check_arguments(module: "nn.Module", input_size: object, granularity: object) -> None:
     if not isinstance(module, require("torch", "torch").nn.Module):
         raise LayerscopeError(f"A {type(module).__name__} is not a model. Give a torch.nn.Module.")
     sizes = input_size if isinstance(input_size, list | tuple) else [None]
@@ -54,14 +57,14 @@ def _check(module: Any, input_size: Any, granularity: Any) -> None:
         raise LayerscopeError(f"query_granularity is 1 or more, not {granularity}.")
 
 
-def _summed(figures: Sequence[_Figures]) -> _Figures:
-    return _Figures(*(sum(one[n] for one in figures) for n in range(len(_Figures._fields))))
+def _sum_figures(figures: Sequence[_Figures]) -> _Figures:
+    return _Figures(*(sum(item[n] for item in figures) for n in range(len(_Figures._fields))))
 
 
-class _Tree:
+class _LayerTree:
     """The layers in the order in which they were defined, as torchstat lists them."""
 
-    def __init__(self, module: Any, model: Model, run: Run) -> None:
+    def __init__(self, module: "nn.Module", model: Model, run: Run) -> None:
         self._modules = dict(getattr(module, "_orig_mod", module).named_modules())
         self._layers = {layer.path: layer for layer in model.layers}
         self._children: dict[str | None, list[str]] = defaultdict(list)
@@ -76,14 +79,16 @@ class _Tree:
             self._times[next(iter(kernel.layers), None)] += kernel.time_us or 0
 
     def rows(self, path: str, granularity: int) -> Iterator[_Row]:
-        """A layer is one row once no more than `granularity` levels are in it."""
+        """Yield the rows. A layer with at most `granularity` levels becomes one row."""
         if self._height(path) <= granularity:
-            figures = _summed([self._own(one) for one in self._charged(path)])
+            figures = _sum_figures(
+                [self._own_figures(item) for item in self._paths_with_rows(path)]
+            )
             name = path or ("root" if self._children[path] else "")
             yield self._row(name, path, figures)
             return
         if self._has_own_row(path):
-            yield self._row(path or "root", path, self._own(path))
+            yield self._row(path or "root", path, self._own_figures(path))
         for child in self._children[path]:
             yield from self.rows(child, granularity)
 
@@ -91,17 +96,17 @@ class _Tree:
         return 1 + max(map(self._height, self._children[path]), default=0)
 
     def _has_own_row(self, path: str) -> bool:
-        """torchstat lists leaves. A parent is added if it holds weights or multiplies itself."""
+        """Return whether the layer is a leaf, or a parent with its own weights or MACs."""
         layer = self._layers[path]
         return not self._children[path] or bool(layer.own_params or layer.own_macs)
 
-    def _charged(self, path: str) -> Iterator[str]:
+    def _paths_with_rows(self, path: str) -> Iterator[str]:
         if self._has_own_row(path):
             yield path
         for child in self._children[path]:
-            yield from self._charged(child)
+            yield from self._paths_with_rows(child)
 
-    def _own(self, path: str) -> _Figures:
+    def _own_figures(self, path: str) -> _Figures:
         layer, operators = self._layers[path], self._operators[path]
         costs = [cost_of(operator, self._modules.get(path)) for operator in operators]
         madd, flops, read, written = (sum(cost[n] for cost in costs) for n in range(4))
@@ -116,7 +121,7 @@ class _Tree:
 
 
 def _output_values(layer: Layer, operators: Sequence[Operator]) -> int:
-    """Over all calls. Their sizes may differ, so each is taken from the call's last operator."""
+    """Count the outputs of all calls. Sizes may differ, so read each call's last operator."""
     shapes = [layer.output_shapes] * layer.calls
     if layer.calls > 1 and operators and len(operators) % layer.calls == 0:
         each = len(operators) // layer.calls
@@ -129,8 +134,8 @@ def _shape_text(shapes: Sequence[Shape | None]) -> str:
     return " ".join(f"{size:3}" for size in sizes)
 
 
-def _lines(rows: Sequence[_Row]) -> list[str]:
-    total = _summed([row.figures for row in rows])
+def _format_table(rows: Sequence[_Row]) -> list[str]:
+    total = _sum_figures([row.figures for row in rows])
     cells = [_cells(row, total.time_us) for row in (*rows, _Row(" ", " ", " ", total))]
     index = ["", *map(str, range(len(rows))), "total"]
     columns = [[label.ljust(max(map(len, index))) for label in index]]
@@ -144,14 +149,14 @@ def _lines(rows: Sequence[_Row]) -> list[str]:
         f"Total params: {total.params:,}",
         "-" * len(table[0]),
         f"Total memory: {total.megabytes:.2f}MB",
-        f"Total MAdd: {_prefixed(total.madd, 1000)}MAdd",
-        f"Total Flops: {_prefixed(total.flops, 1000)}Flops",
-        f"Total MemR+W: {_prefixed(total.read + total.written, 1024)}B",
+        f"Total MAdd: {_format_with_prefix(total.madd, 1000)}MAdd",
+        f"Total Flops: {_format_with_prefix(total.flops, 1000)}Flops",
+        f"Total MemR+W: {_format_with_prefix(total.read + total.written, 1024)}B",
     ]
 
 
 def _cells(row: _Row, whole_us: float) -> dict[str, str]:
-    """pandas, which torchstat prints with, puts a space before the head of a column of numbers."""
+    """Format a row. Like pandas in torchstat, put a space before a numeric column's heading."""
     figures = row.figures
     return {
         "module name": row.name,
@@ -168,6 +173,6 @@ def _cells(row: _Row, whole_us: float) -> dict[str, str]:
     }
 
 
-def _prefixed(value: float, base: int) -> str:
+def _format_with_prefix(value: float, base: int) -> str:
     power = max((n for n in range(5) if value >= base**n), default=0)
     return f"{round(value / base**power, 2)}{' KMGT'[power]}" if power else str(value)

@@ -9,7 +9,7 @@ class ModelStat:
     """`input_size` has no batch and any rank. A greater `query_granularity` gives coarser rows."""
 
     def __init__(
-        self, model: _typing.Any, input_size: _typing.Sequence[int], query_granularity: int = 1
+        self, model: object, input_size: _typing.Sequence[int], query_granularity: int = 1
     ) -> None:
         self._request = model, input_size, query_granularity
 
@@ -20,7 +20,7 @@ class ModelStat:
         print(report(*self._request))
 
 
-def stat(model: _typing.Any, input_size: _typing.Sequence[int], query_granularity: int = 1) -> None:
+def stat(model: object, input_size: _typing.Sequence[int], query_granularity: int = 1) -> None:
     """Print each layer's shapes, parameters, memory, MAdd, Flops and share of the time."""
     ModelStat(model, input_size, query_granularity).show_report()
 

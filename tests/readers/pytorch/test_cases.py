@@ -1,8 +1,8 @@
 import pytest
 
 import layerscope
-from layerscope._readers.pytorch.calls import Call
-from layerscope._readers.pytorch.tracing import Run
+from layerscope._readers.pytorch.calls import ModelCall
+from layerscope._readers.pytorch.tracing import Tracer
 from tests.readers.pytorch.more_cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -25,7 +25,7 @@ def outline(graph):
 @pytest.mark.parametrize("name", [name for name in CASES if "values" not in CASES[name].tags])
 def test_shapes_alone_give_the_graph_of_a_real_run(name):
     module, args, kwargs = CASES[name]()
-    by_shape = Run(module, shape_only=True).graph(Call(args, kwargs))
-    real = Run(module, shape_only=False).graph(Call(args, kwargs))
+    by_shape = Tracer(module, shape_only=True).graph(ModelCall(args, kwargs))
+    real = Tracer(module, shape_only=False).graph(ModelCall(args, kwargs))
     assert outline(by_shape) == outline(real)
     assert by_shape.modules == real.modules

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layerscope._readers.pytorch.calls import Call
+from layerscope._readers.pytorch.calls import ModelCall
 from layerscope._readers.pytorch.shape_only import NeedsValues
-from layerscope._readers.pytorch.tracing import ForwardError, Run
+from layerscope._readers.pytorch.tracing import ForwardError, Tracer
 from tests.readers.pytorch.cases import Net
 
 sizes = st.integers(1, 5)
@@ -48,7 +48,7 @@ def outcome(operator, x, *, shape_only):
         )
 
     try:
-        Run(Net(body), shape_only=shape_only).graph(Call((x,), {}))
+        Tracer(Net(body), shape_only=shape_only).graph(ModelCall((x,), {}))
     except (ForwardError, NeedsValues):
         return "refused"
     return seen

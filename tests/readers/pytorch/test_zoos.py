@@ -10,8 +10,8 @@ import torch
 
 import layerscope
 from layerscope import LayerscopeError, _readers
-from layerscope._readers.pytorch.calls import Call
-from layerscope._readers.pytorch.tracing import Run
+from layerscope._readers.pytorch.calls import ModelCall
+from layerscope._readers.pytorch.tracing import Tracer
 from layerscope._request import Source
 
 with Path(__file__).with_name("torchvision_published.csv").open() as table:
@@ -74,8 +74,8 @@ def test_a_two_stage_detector_has_nothing_uncounted():
 )
 def test_shapes_alone_give_the_graph_of_a_real_run(name):
     loaded = _readers.load(Source(name), run=True)
-    call = Call(loaded.args, loaded.kwargs)
-    by_shape, real = (Run(loaded.module, shape_only=one).graph(call) for one in (True, False))
+    call = ModelCall(loaded.args, loaded.kwargs)
+    by_shape, real = (Tracer(loaded.module, shape_only=one).graph(call) for one in (True, False))
     assert by_shape.ops == real.ops
 
 

@@ -1,4 +1,4 @@
-"""The PyTorch reader: runs one call of a module and records every operator that it meets."""
+"""The PyTorch reader. It runs one call of a module and records every operator."""
 
 from layerscope._base.errors import require
 from layerscope._base.gc import pause_gc

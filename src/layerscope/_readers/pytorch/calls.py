@@ -1,14 +1,15 @@
-"""From the inputs that the user described to the arguments of one call."""
+"""Turns the inputs that the user described into the arguments of one call."""
 
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
-from layerscope._base import units as units
+from layerscope._base import units
 from layerscope._base.errors import LayerscopeError
 from layerscope._readers.pytorch import internals, nested
 from layerscope._readers.pytorch.weights import dtype_name
@@ -18,11 +19,11 @@ _MAX_EAGER_VALUES = 2**22
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class Call(NamedTuple):
-    """A meta tensor in it stands for random values that are yet to be made."""
+class ModelCall(NamedTuple):
+    """The arguments of a call. A meta tensor stands for random values that are not made yet."""
 
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
 
 
 class Signature(NamedTuple):
@@ -31,9 +32,9 @@ class Signature(NamedTuple):
     required: tuple[str, ...]
 
 
-def signature(module: Any) -> Signature:
+def signature(module: nn.Module) -> Signature:
     module = internals.uncompiled(module)
-    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return signature(module.module)
     if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
         schema = internals.script_method(module, "forward").schema
@@ -53,18 +54,18 @@ def signature(module: Any) -> Signature:
     )
 
 
-def named_inputs(module: Any, call: Call) -> list[tuple[str, Any]]:
-    """The tensors of a call in its order, under the names of forward's parameters."""
+def named_inputs(module: nn.Module, call: ModelCall) -> list[tuple[str, torch.Tensor]]:
+    """Return the tensors of a call in order, named after forward's parameters."""
     names = signature(module).positional
     named = {
-        names[place] if place < len(names) else f"input_{place}": value
-        for place, value in enumerate(call.args)
+        names[index] if index < len(names) else f"input_{index}": value
+        for index, value in enumerate(call.args)
     }
     return nested.named_tensors({**named, **call.kwargs})
 
 
-def home(module: Any) -> tuple[Any, Any]:
-    """The device and the floating-point type that the module's inputs should have."""
+def input_device_and_dtype(module: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """Return the device and the floating-point type that the module's inputs should have."""
     for tensors in (module.parameters(), module.buffers()):
         for tensor in tensors:
             if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype.itemsize > 1):
@@ -72,14 +73,18 @@ def home(module: Any) -> tuple[Any, Any]:
     return torch.device("cpu"), torch.float32
 
 
-def from_specs(module: Any, specs: Sequence[InputSpec], extra: Mapping[str, Any]) -> Call:
-    """Named inputs go by keyword, in forward's order. `extra` are further keywords."""
-    device, dtype = home(module)
-    values = [(spec.name, _value(spec, seed, device, dtype)) for seed, spec in enumerate(specs)]
+def from_specs(
+    module: nn.Module, specs: Sequence[InputSpec], extra: Mapping[str, object]
+) -> ModelCall:
+    """Build a call. Named inputs and `extra` become keywords, in the order of forward."""
+    device, dtype = input_device_and_dtype(module)
+    values = [
+        (spec.name, _make_input(spec, seed, device, dtype)) for seed, spec in enumerate(specs)
+    ]
     args = [value for name, value in values if not name]
     kwargs = {name: value for name, value in values if name}
     if not kwargs:
-        return Call(tuple(args), dict(extra))
+        return ModelCall(tuple(args), dict(extra))
     known = signature(module)
     if known.keywords is not None and (unknown := kwargs.keys() - set(known.keywords)):
         raise LayerscopeError(
@@ -87,26 +92,28 @@ def from_specs(module: Any, specs: Sequence[InputSpec], extra: Mapping[str, Any]
             f"{', '.join(known.keywords) or 'no named input'}: use these names, or none."
         )
     ordered = {name: kwargs[name] for name in known.positional if name in kwargs}
-    return Call(tuple(args), {**ordered, **kwargs, **extra})
+    return ModelCall(tuple(args), {**ordered, **kwargs, **extra})
 
 
-def _value(spec: InputSpec, seed: int, device: Any, usual: Any) -> Any:
+def _make_input(
+    spec: InputSpec, seed: int, device: torch.device, float_type: torch.dtype
+) -> torch.Tensor | list[torch.Tensor]:
     if spec.items:
-        return [_value(item, seed, device, usual) for item in spec.items]
+        return [_make_input(item, seed, device, float_type) for item in spec.items]
     if isinstance(spec.data, torch.Tensor):
         return spec.data if spec.data.is_meta else spec.data.to(device)
     if spec.data is not None:
-        return _from_array(spec, device, usual)
-    dtype = getattr(torch, spec.dtype, None) if spec.dtype else usual
+        return _from_array(spec, device, float_type)
+    dtype = getattr(torch, spec.dtype, None) if spec.dtype else float_type
     if not isinstance(dtype, torch.dtype):
         raise LayerscopeError(f"PyTorch has no {spec.dtype} inputs. Give another data type.")
     is_mask = "mask" in (spec.name or "").lower()
     if (dtype.is_floating_point and not is_mask) or prod(spec.shape) > _MAX_EAGER_VALUES:
         return torch.empty(spec.shape, dtype=dtype, device="meta")
-    return _random(spec, dtype, device, seed)
+    return _random_tensor(spec, dtype, device, seed)
 
 
-def _from_array(spec: InputSpec, device: Any, usual: Any) -> Any:
+def _from_array(spec: InputSpec, device: torch.device, float_type: torch.dtype) -> torch.Tensor:
     try:
         tensor = torch.from_numpy(make_array(spec).copy())
     except (TypeError, ValueError) as error:
@@ -114,10 +121,12 @@ def _from_array(spec: InputSpec, device: Any, usual: Any) -> Any:
             f"PyTorch can't take an array of {spec.dtype}. Save it as float32 or int64."
         ) from error
     # numpy's floats are 64 bits wide by accident more often than by choice.
-    return tensor.to(device, usual if tensor.is_floating_point() else tensor.dtype)
+    return tensor.to(device, float_type if tensor.is_floating_point() else tensor.dtype)
 
 
-def _random(spec: InputSpec, dtype: Any, device: Any, seed: int) -> Any:
+def _random_tensor(
+    spec: InputSpec, dtype: torch.dtype, device: torch.device, seed: int
+) -> torch.Tensor:
     made_as = "float32" if dtype.is_floating_point else dtype_name(dtype)
     array = make_array(replace(spec, dtype=made_as), seed=seed)
     if (spec.name or "").endswith("padding_mask"):
@@ -125,41 +134,45 @@ def _random(spec: InputSpec, dtype: Any, device: Any, seed: int) -> Any:
     return torch.from_numpy(array).to(device, dtype)
 
 
-def filled(module: Any, call: Call) -> Call:
-    """The call with seeded values in place of its meta tensors."""
-    device = home(module)[0]
+def fill_meta_inputs(module: nn.Module, call: ModelCall) -> ModelCall:
+    """Return the call with seeded random values in place of its meta tensors."""
+    device = input_device_and_dtype(module)[0]
     made = {
-        id(tensor): _random(InputSpec(tuple(tensor.shape), name), tensor.dtype, device, seed)
+        id(tensor): _random_tensor(InputSpec(tuple(tensor.shape), name), tensor.dtype, device, seed)
         for seed, (name, tensor) in enumerate(named_inputs(module, call))
         if tensor.is_meta
     }
-    return Call(*nested.map_tensors(lambda t: made.get(id(t), t), tuple(call))) if made else call
+    return (
+        ModelCall(*nested.map_tensors(lambda t: made.get(id(t), t), tuple(call))) if made else call
+    )
 
 
-def with_batch(call: Call, batch: int) -> Call:
+def with_batch(call: ModelCall, batch: int) -> ModelCall:
     """Repeat or cut each tensor along its first dimension. A list of images grows as a list."""
 
-    def resize(tensor: Any) -> Any:
+    def resize(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.dim() or len(tensor) in (0, batch):
             return tensor
         if tensor.is_meta:
             return tensor.new_empty((batch, *tensor.shape[1:]))
         return tensor[torch.arange(batch) % len(tensor)]
 
-    def argument(value: Any) -> Any:
+    def argument(value: object) -> object:
         if isinstance(value, list) and value and all(_is_image(item) for item in value):
-            return [value[place % len(value)].clone() for place in range(batch)]
+            return [value[index % len(value)].clone() for index in range(batch)]
         return nested.map_tensors(resize, value)
 
-    return Call(tuple(map(argument, call.args)), {k: argument(v) for k, v in call.kwargs.items()})
+    return ModelCall(
+        tuple(map(argument, call.args)), {k: argument(v) for k, v in call.kwargs.items()}
+    )
 
 
-def _is_image(value: Any) -> bool:
+def _is_image(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() == 3 and len(value) == 3
 
 
-def like_example(module: Any, example: Call, specs: Sequence[InputSpec]) -> Call:
-    """The example with tensors of the given shapes in it, since a program's call is fixed."""
+def resize_example(module: nn.Module, example: ModelCall, specs: Sequence[InputSpec]) -> ModelCall:
+    """Put tensors of the given shapes into an exported program's example call."""
     named = dict(named_inputs(module, example))
     members = [item for spec in specs for item in spec.items or (spec,)]
     free = (name for name in named if name not in {spec.name for spec in members})
@@ -167,15 +180,17 @@ def like_example(module: Any, example: Call, specs: Sequence[InputSpec]) -> Call
     for seed, spec in enumerate(members):
         if (old := named.get(spec.name or next(free, ""))) is None:
             raise LayerscopeError(
-                f"The program's inputs are {described(module, example)}. Give these, by name or "
-                "in this order."
+                f"The program's inputs are {describe_inputs(module, example)}. Give these, by "
+                "name or in this order."
             )
-        fresh[id(old)] = _value(spec, seed, old.device, old.dtype)
-    return Call(*nested.map_tensors(lambda tensor: fresh.get(id(tensor), tensor), tuple(example)))
+        fresh[id(old)] = _make_input(spec, seed, old.device, old.dtype)
+    return ModelCall(
+        *nested.map_tensors(lambda tensor: fresh.get(id(tensor), tensor), tuple(example))
+    )
 
 
-def described(module: Any, call: Call, *, dtypes: bool = False) -> str:
-    """Such as "input_ids=1x128, attention_mask=1x128"."""
+def describe_inputs(module: nn.Module, call: ModelCall, *, dtypes: bool = False) -> str:
+    """Return a text such as "input_ids=1x128, attention_mask=1x128"."""
     return ", ".join(
         f"{name}={shape_text(internals.shape(tensor))}"
         + (f":{dtype_name(tensor.dtype)}" if dtypes else "")

@@ -1,19 +1,25 @@
-"""The operators that have MACs: convolutions, products, attention and recurrent cells."""
+"""Describes the operators that have MACs: convolutions, matmuls, attention and RNN cells."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import prod
-from typing import Any
+
+import torch
 
 from layerscope._readers.pytorch import internals
-from layerscope._readers.pytorch.invocation import Described, Invocation, flat_tensors, per_axis
+from layerscope._readers.pytorch.invocation import Description, Invocation, flat_tensors, per_axis
 
-Rule = Callable[[Invocation], Described]
+Rule = Callable[[Invocation], Description]
 
 
 def _convolution_of(
-    weight: Sequence[int], groups: int, transposed: bool, stride: Any, dilation: Any, bias: Any
-) -> Described:
+    weight: Sequence[int],
+    groups: int,
+    transposed: bool,
+    stride: Sequence[int] | int,
+    dilation: Sequence[int] | int,
+    bias: torch.Tensor | None,
+) -> Description:
     first, second, *kernel = weight
     channels = (first, second * groups) if transposed else (second * groups, first)
     return "convolution", {
@@ -28,7 +34,7 @@ def _convolution_of(
     }
 
 
-def _convolution(call: Invocation) -> Described:
+def _convolution(call: Invocation) -> Description:
     transposed = bool(call["transposed"]) or "transpose" in call.schema.name
     groups = call["groups"] or (call[0].shape[1] if "depthwise" in call.schema.name else 1)
     return _convolution_of(
@@ -36,17 +42,17 @@ def _convolution(call: Invocation) -> Described:
     )
 
 
-def _deformable_convolution(call: Invocation) -> Described:
+def _deformable_convolution(call: Invocation) -> Description:
     stride, dilation = ((call[f"{x}_h"], call[f"{x}_w"]) for x in ("stride", "dilation"))
     return _convolution_of(call[1].shape, call["groups"], False, stride, dilation, call["bias"])
 
 
-def _time_major_convolution(call: Invocation) -> Described:
+def _time_major_convolution(call: Invocation) -> Description:
     kernel, in_channels, out_channels = call[1].shape
     return _convolution_of((out_channels, in_channels, kernel), 1, False, 1, 1, call["bias"])
 
 
-def _packed_convolution(call: Invocation) -> Described:
+def _packed_convolution(call: Invocation) -> Description:
     packed = next(arg for arg in call.args if internals.is_packed(arg))
     weight, bias = packed.unpack()
     shape = tuple(weight.shape)
@@ -54,35 +60,35 @@ def _packed_convolution(call: Invocation) -> Described:
         shape = shape[:2] + shape[3:]
     axes = slice(2 - len(shape), None)
     stride, dilation = packed.stride()[axes], packed.dilation()[axes]
-    return _fused(
+    return _add_fused_activation(
         call, _convolution_of(shape, packed.groups(), packed.transpose(), stride, dilation, bias)
     )
 
 
-def _fused(call: Invocation, described: Described) -> Described:
-    kind, attrs = described
+def _add_fused_activation(call: Invocation, description: Description) -> Description:
+    kind, attrs = description
     names = [name for name in ("leaky_relu", "relu", "tanh") if name in call.schema.name]
     return kind, {**attrs, "fused": names[0]} if names else attrs
 
 
-def _product(call: Invocation, left: int = 0, bias: bool = False) -> Described:
-    """The last axis of the argument at `left` is contracted."""
+def _product(call: Invocation, left: int = 0, bias: bool = False) -> Description:
+    """Describe a matmul that contracts the last axis of the argument at `left`."""
     has_bias = bias or call["bias"] is not None
     return "matmul", {"depth": call[left].shape[-1], "bias": has_bias}
 
 
-def _packed_linear(call: Invocation) -> Described:
+def _packed_linear(call: Invocation) -> Description:
     packed = next(arg for arg in call.args if internals.is_packed(arg))
-    bias = len(internals.unpacked(packed)) > 1
-    return _fused(call, ("matmul", {"depth": call[0].shape[-1], "bias": bias}))
+    bias = len(internals.unpack_weights(packed)) > 1
+    return _add_fused_activation(call, ("matmul", {"depth": call[0].shape[-1], "bias": bias}))
 
 
-def _products(*pairs: tuple[int, int]) -> Described:
+def _products(*pairs: tuple[int, int]) -> Description:
     return "matmul", {"products": pairs}
 
 
-def _matrix_product(call: Invocation, left: int = 0, bias: bool = False) -> Described:
-    """Of a sparse operand, only the stored values are multiplied."""
+def _matrix_product(call: Invocation, left: int = 0, bias: bool = False) -> Description:
+    """Describe a matmul. Only the stored values of a sparse operand are multiplied."""
     first, second = call[left], call[left + 1]
     if (stored := internals.stored_values(first)) is not None:
         return _products((stored, second.shape[-1] if second.dim() > 1 else 1))
@@ -91,37 +97,37 @@ def _matrix_product(call: Invocation, left: int = 0, bias: bool = False) -> Desc
     return _product(call, left, bias)
 
 
-def _grouped_product(call: Invocation) -> Described:
-    """Offsets cut one axis into groups, so each row, column or term is met by one matrix."""
+def _grouped_product(call: Invocation) -> Description:
+    """Describe a grouped matmul, where each row, column or term meets exactly one matrix."""
     left, right = call[0], call[1]
     if left.dim() == right.dim() == 2:
         return _products((left.shape[0] * right.shape[1], left.shape[1]))
     return "matmul", {"depth": left.shape[-1]}
 
 
-def _trilinear(call: Invocation) -> Described:
-    """Two products in turn: the first two operands, and then the third."""
+def _trilinear(call: Invocation) -> Description:
+    """Describe two matmuls in turn: of the first two operands, and then with the third."""
     summed, shapes = set(call["sumdim"]), []
-    for place in range(3):
-        missing, sizes = call[3 + place], iter(call[place].shape)
-        rank = call[place].dim() + len(missing)
+    for index in range(3):
+        missing, sizes = call[3 + index], iter(call[index].shape)
+        rank = call[index].dim() + len(missing)
         shapes.append([1 if axis in missing else next(sizes) for axis in range(rank)])
     pair = [max(sizes) for sizes in zip(*shapes[:2], strict=True)]
     kept = [1 if axis in summed and axis in call[5] else size for axis, size in enumerate(pair)]
     return _products((prod(pair), 1), (prod(map(max, kept, shapes[2])), 1))
 
 
-def _distances(call: Invocation) -> Described:
-    """Euclidean distances are a matrix product, whichever way torch takes to them."""
+def _distances(call: Invocation) -> Description:
+    """Describe pairwise distances. Euclidean ones count as a matmul, whatever the kernel."""
     width = call[0].shape[-1]
     if call["p"] in (None, 2):
         return "matmul", {"depth": width}
     return "elementwise", {"steps": 3 * width}
 
 
-def _attention(call: Invocation, tokens: int = -2) -> Described:
-    """`tokens` is the axis of the sequence: the heads are on the other of -2 and -3."""
-    query, key, value = (call[place].shape for place in range(3))
+def _attention(call: Invocation, tokens: int = -2) -> Description:
+    """Describe attention. `tokens` is the sequence axis, -2 or -3, and the other has the heads."""
+    query, key, value = (call[index].shape for index in range(3))
     return "attention", {
         "batch": prod(query[:-3]),
         "heads": query[-5 - tokens] if len(query) > 2 else 1,
@@ -132,14 +138,14 @@ def _attention(call: Invocation, tokens: int = -2) -> Described:
     }
 
 
-def _token_major_attention(call: Invocation) -> Described:
+def _token_major_attention(call: Invocation) -> Description:
     if call["cum_seq_q"] is not None or call["cu_seqlens_q"] is not None:
         return "unknown", {}  # sequences of different lengths, laid end to end
     return _attention(call, tokens=-3)
 
 
-def _fused_attention(call: Invocation) -> Described:
-    """A whole MultiheadAttention or encoder layer. TorchScript and exports can hold these."""
+def _fused_attention(call: Invocation) -> Description:
+    """Describe a whole MultiheadAttention or encoder layer, as scripts and exports hold them."""
     query, width, heads = call[0], call["embed_dim"], call["num_head"] or call["num_heads"]
     key = query if call["key"] is None else call["key"]
     rows, key_rows = prod(query.shape[:-1]), prod(key.shape[:-1])
@@ -157,40 +163,42 @@ def _fused_attention(call: Invocation) -> Described:
     }
 
 
-def _recurrent_of(data: Any, weights: Sequence[Any]) -> Described:
+def _recurrent_of(data: torch.Tensor, weights: Sequence[torch.Tensor]) -> Description:
     matrices = [tuple(weight.shape) for weight in weights if weight.dim() == 2]
     if not matrices:
         return "unknown", {}
     return "recurrent", {"steps": prod(data.shape[:-1]), "matrices": matrices}
 
 
-def _packed_recurrent(call: Invocation) -> Described:
+def _packed_recurrent(call: Invocation) -> Description:
     flat = [item for arg in call.args for item in (arg if isinstance(arg, list) else [arg])]
     packed = filter(internals.is_packed, flat)
-    return _recurrent_of(call[0], [w for one in packed for w in internals.unpacked(one).values()])
+    return _recurrent_of(
+        call[0], [w for cell in packed for w in internals.unpack_weights(cell).values()]
+    )
 
 
-def _convolution_backward(call: Invocation) -> Described:
+def _convolution_backward(call: Invocation) -> Description:
     """The gradients of the input and of the weight each cost one forward pass."""
     positions = call["input"] if call["transposed"] else call[0]
     depth = prod(call["weight"].shape[1:])
     return _products((positions.numel() * sum(call["output_mask"][:2]), depth))
 
 
-def _deformable_backward(call: Invocation) -> Described:
+def _deformable_backward(call: Invocation) -> Description:
     passes = 1 + call["weight"].requires_grad
     return _products((call[0].numel() * passes, prod(call["weight"].shape[1:])))
 
 
-def _attention_backward(call: Invocation) -> Described:
-    """Four products at most. A fused kernel also recomputes the scores, which is left out."""
+def _attention_backward(call: Invocation) -> Description:
+    """Describe up to four matmuls. A fused kernel's recomputed scores are left out."""
     query, key, value = call[1], call[2], call[3]
     scores, before = prod(query.shape[:-1]) * key.shape[-2], query.requires_grad + key.requires_grad
     after = value.requires_grad + bool(before)
     return _products((scores * before, query.shape[-1]), (scores * after, value.shape[-1]))
 
 
-def _recurrent_backward(data: Any, weights: Sequence[Any]) -> Described:
+def _recurrent_backward(data: torch.Tensor, weights: Sequence[torch.Tensor]) -> Description:
     matrices = [weight for weight in weights if weight.dim() == 2]
     depth = sum(matrix.numel() * (1 + matrix.requires_grad) for matrix in matrices)
     return _products(
@@ -198,12 +206,12 @@ def _recurrent_backward(data: Any, weights: Sequence[Any]) -> Described:
     )
 
 
-def _table(*rows: tuple[str, str, Rule]) -> Mapping[str, Rule]:
+def _rule_table(*rows: tuple[str, str, Rule]) -> Mapping[str, Rule]:
     return {f"{space}.{name}": rule for space, names, rule in rows for name in names.split()}
 
 
 # fmt: off
-RULES = _table(
+RULES = _rule_table(
     ("aten", """convolution _convolution convolution_overrideable cudnn_convolution
         cudnn_convolution_transpose cudnn_convolution_relu cudnn_convolution_add_relu
         miopen_convolution miopen_convolution_transpose mkldnn_convolution _mps_convolution

@@ -7,38 +7,38 @@ import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import nn
 
 from layerscope._base.errors import LayerscopeError, describe, require
 from layerscope._readers.pytorch.pickles import TRUST
 
 
-def _damaged(path: Path, what: str, error: BaseException) -> LayerscopeError:
+def _open_error(path: Path, what: str, error: BaseException) -> LayerscopeError:
     return LayerscopeError(
-        f"Can't open {path} as {what} ({describe(error, 200)}). If it is whole, it needs the "
+        f"Can't open {path} as {what} ({describe(error, 200)}). If it is complete, it needs the "
         "torch release and the operator libraries that wrote it; otherwise save it again."
     )
 
 
-def open_script(path: Path) -> Any:
-    def opened() -> Any:
+def open_script(path: Path) -> nn.Module:
+    def load() -> nn.Module:
         return torch.jit.load(str(path), map_location="cpu")
 
     try:
         try:
-            return opened()
+            return load()
         except RuntimeError as error:
             if "torchvision::" not in str(error):
                 raise
         require("torchvision", "torchvision")  # importing it registers its operators
-        return opened()
+        return load()
     except (RuntimeError, ValueError, OSError) as error:
-        raise _damaged(path, "TorchScript", error) from error
+        raise _open_error(path, "TorchScript", error) from error
 
 
-def open_export(path: Path, *, trust: bool) -> Any:
+def open_export(path: Path, *, trust: bool) -> torch.export.ExportedProgram:
     try:
         with zipfile.ZipFile(path) as archive:
             if any("/aotinductor/" in name for name in archive.namelist()):
@@ -46,8 +46,10 @@ def open_export(path: Path, *, trust: bool) -> Any:
                     f"{path} is compiled by AOTInductor, so its layers are gone. "
                     "Give the file that torch.export.save wrote."
                 )
-            if not trust and (danger := next(_executable_parts(archive), None)):
-                raise LayerscopeError(f"{path} holds {danger}, which can run any code. {TRUST}")
+            if not trust and (unsafe_part := next(_executable_parts(archive), None)):
+                raise LayerscopeError(
+                    f"{path} holds {unsafe_part}, which can run any code. {TRUST}"
+                )
             if any(b"torch.ops.torchvision." in text for text in _json_members(archive).values()):
                 require("torchvision", "torchvision")
         with path.open("rb") as file:
@@ -55,17 +57,17 @@ def open_export(path: Path, *, trust: bool) -> Any:
     except LayerscopeError:
         raise
     except Exception as error:
-        raise _damaged(path, "a torch.export program", error) from error
+        raise _open_error(path, "a torch.export program", error) from error
 
 
 def _json_members(archive: zipfile.ZipFile) -> dict[str, bytes]:
-    """torch takes anything under models/ for a program, whatever its name ends in."""
+    """Read the JSON members. torch reads any file under models/ as a program."""
     wanted = r"(^|/)(models/.+|data/.+_config\.json|serialized_\w+\.json)$"
     return {n: archive.read(n) for n in archive.namelist() if re.search(wanted, n, re.IGNORECASE)}
 
 
 def _executable_parts(archive: zipfile.ZipFile) -> Iterator[str]:
-    """What torch.export.load would unpickle without limits, or evaluate as Python."""
+    """Yield what torch.export.load would unpickle without limits, or evaluate as Python."""
     names = [name.lower() for name in archive.namelist()]
     if len(set(names)) < len(names):
         yield "two members of one name"
@@ -77,7 +79,7 @@ def _executable_parts(archive: zipfile.ZipFile) -> Iterator[str]:
         for key, value in _json_leaves(json.loads(text)):
             if key == "use_pickle" and value:
                 yield "pickled weights or constants"
-            elif isinstance(value, str) and not _is_inert(key, value):
+            elif isinstance(value, str) and not _is_safe_text(key, value):
                 yield f"the unexpected text {value[:60]!r}"
 
 
@@ -89,7 +91,7 @@ def _is_plain_pickle(content: bytes) -> bool:
     return True
 
 
-def _json_leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def _json_leaves(value: object, key: str = "") -> Iterator[tuple[str, object]]:
     if isinstance(value, dict):
         for name, member in value.items():
             yield from _json_leaves(member, name)
@@ -100,8 +102,8 @@ def _json_leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _is_inert(key: str, text: str) -> bool:
-    """Names end up in generated Python, and the sizes of dynamic axes go through eval."""
+def _is_safe_text(key: str, text: str) -> bool:
+    """Check a text. Names go into generated Python, and dynamic sizes go through eval."""
     if key == "expr_str":
         return all(map(_is_arithmetic, ast.walk(ast.parse(text, mode="eval"))))
     if key in ("target", "as_operator"):

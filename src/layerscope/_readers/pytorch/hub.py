@@ -4,38 +4,44 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from layerscope._base.errors import LayerscopeError, describe, require
 from layerscope._readers.pytorch import calls, zoos
-from layerscope._readers.pytorch.pickles import TRUST
+from layerscope._readers.pytorch.pickles import TRUST, StateDict
 from layerscope._records import Graph
 from layerscope._request import InputSpec, Source, make_array
 from layerscope._request.inputs import dtype_name
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig as Config
+
+_Values = Mapping[str, object]
 _TOKENS = 128
 _SAMPLES = 16_000
 _MEDIA = ("pixel_values", "input_features")
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 
 
-def build(name: str, source: Source, *, weights: bool) -> Any:
+def build(name: str, source: Source, *, weights: bool) -> nn.Module:
     library = require("transformers", "hf")
     name = os.path.expanduser(name)
-    config, stored = _config(library, name, source)
+    config, stored = _read_config(library, name, source)
     cls = _model_class(library, name, config, source)
-    is_auto = not issubclass(cls, torch.nn.Module)
+    is_auto = not issubclass(cls, nn.Module)
 
-    def make() -> Any:
+    def make() -> nn.Module:
         torch.set_default_dtype(config.dtype)
         model = cls.from_config(config, trust_remote_code=source.trust) if is_auto else cls(config)
         if {**stored, **(source.arg or {})}.get("tie_word_embeddings") is False:
             _untie_head(model)
         return model
 
-    def fetch() -> Any:
+    def fetch() -> nn.Module:
         with _no_progress_bars(library):
             return cls.from_pretrained(
                 name, config=config, dtype=config.dtype, trust_remote_code=source.trust
@@ -44,22 +50,22 @@ def build(name: str, source: Source, *, weights: bool) -> Any:
     model = zoos.construct(make, f"hf:{name}", weights=False)
     if not (weights or source.pretrained):
         return model
-    _check_room(name, sum(weight.nbytes for weight in model.parameters()))
+    _check_free_memory(name, sum(weight.nbytes for weight in model.parameters()))
     return zoos.construct(fetch if source.pretrained else make, f"hf:{name}", weights=True)
 
 
-def _untie_head(model: Any) -> None:
-    """transformers 5 builds every T5 tied, and parts FLAN-T5's head only as it loads weights."""
+def _untie_head(model: nn.Module) -> None:
+    """Untie FLAN-T5's head. transformers 5 does that only when it loads weights."""
     head, shared = getattr(model, "lm_head", None), getattr(model, "shared", None)
     if head is not None and shared is not None and head.weight is shared.weight:
-        head.weight = torch.nn.Parameter(shared.weight.detach().clone())
+        head.weight = nn.Parameter(shared.weight.detach().clone())
 
 
-def converted(module: Any, state: Mapping[str, Any]) -> Any | None:
-    """The model with weights that an older transformers saved; None if they are not its own."""
+def load_old_checkpoint(module: nn.Module, state: StateDict) -> nn.Module | None:
+    """Load weights that an older transformers saved. Return None if they don't fit."""
     try:
         with _no_progress_bars(require("transformers", "hf")):
-            model, misfits = type(module).from_pretrained(
+            model, mismatches = type(module).from_pretrained(
                 None,
                 config=module.config,
                 state_dict=dict(state),
@@ -68,10 +74,10 @@ def converted(module: Any, state: Mapping[str, Any]) -> Any | None:
             )
     except Exception:  # the caller says what doesn't fit
         return None
-    return None if any(misfits.values()) else model
+    return None if any(mismatches.values()) else model
 
 
-def _check_room(name: str, needed: int) -> None:
+def _check_free_memory(name: str, needed: int) -> None:
     import psutil
 
     if needed > (free := psutil.virtual_memory().available):
@@ -83,7 +89,7 @@ def _check_room(name: str, needed: int) -> None:
 
 
 @contextmanager
-def _no_progress_bars(library: Any) -> Iterator[None]:
+def _no_progress_bars(library: ModuleType) -> Iterator[None]:
     logging = library.utils.logging
     was_on = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
@@ -94,8 +100,8 @@ def _no_progress_bars(library: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _config(library: Any, name: str, source: Source) -> tuple[Any, Mapping[str, Any]]:
-    """The config to build from, and the content of its file."""
+def _read_config(library: ModuleType, name: str, source: Source) -> tuple["Config", _Values]:
+    """Return the config to build from, and the content of its file."""
     if not name or (name.startswith((".", "/")) and not os.path.exists(name)):
         raise LayerscopeError(
             f"hf:{name} does not exist. Give a folder with a config.json, or a name on the hub "
@@ -104,9 +110,9 @@ def _config(library: Any, name: str, source: Source) -> tuple[Any, Mapping[str, 
     try:
         with _no_progress_bars(library):
             stored = library.PretrainedConfig.get_config_dict(name)[0]
-            _check_code(library, name, stored, source.trust)
-            usual = library.AutoConfig.from_pretrained(name, trust_remote_code=source.trust)
-        return _overridden(usual, stored, source.arg or {}), stored
+            _check_remote_code(library, name, stored, source.trust)
+            default = library.AutoConfig.from_pretrained(name, trust_remote_code=source.trust)
+        return _override_config(default, stored, source.arg or {}), stored
     except LayerscopeError:
         raise
     except Exception as error:
@@ -119,46 +125,43 @@ def _config(library: Any, name: str, source: Source) -> tuple[Any, Mapping[str, 
         ) from error
 
 
-def _check_code(library: Any, name: str, stored: Mapping[str, Any], trust: bool) -> None:
-    if (
-        "auto_map" in stored
-        and stored.get("model_type") not in library.CONFIG_MAPPING
-        and not trust
-    ):
+def _check_remote_code(library: ModuleType, name: str, stored: _Values, trust: bool) -> None:
+    is_built_in = stored.get("model_type") in library.CONFIG_MAPPING
+    if "auto_map" in stored and not (is_built_in or trust):
         raise LayerscopeError(f"hf:{name} brings its own Python code, which would run. {TRUST}")
 
 
-def _overridden(usual: Any, stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:
-    """Built anew, so that the values which a config derives from others follow the changes."""
+def _override_config(default: "Config", stored: _Values, changes: _Values) -> "Config":
+    """Build the config again with the changes, so that derived values follow them."""
     # An implementation can name a kernel on the hub, so only the user chooses one.
     values = {k: v for k, v in stored.items() if "_implementation" not in k}
     if "use_pretrained_backbone" in values:
         values["use_pretrained_backbone"] = False
     for key, value in changes.items():
         if key not in (*_IMPLEMENTATIONS, "dtype", "torch_dtype"):
-            _override(usual, values, key, value)
+            _override_key(default, values, key, value)
     chosen = {key: changes[key] for key in _IMPLEMENTATIONS if key in changes}
-    config = type(usual).from_dict(values, name_or_path=usual.name_or_path, **chosen)
+    config = type(default).from_dict(values, name_or_path=default.name_or_path, **chosen)
     dtype = changes.get("dtype") or changes.get("torch_dtype") or config.dtype or "float32"
     config.dtype = getattr(torch, dtype_name(str(dtype).removeprefix("torch.")))
     # The cache is reported apart from the activations, and most exporters can't return one.
     for part in (config, config.get_text_config()):
         if hasattr(part, "use_cache"):
             part.use_cache = bool(changes.get("use_cache", False))
-    _keep_every_layer(config, changes)
+    _disable_layerdrop(config, changes)
     return config
 
 
-def _keep_every_layer(config: Any, changes: Mapping[str, Any], prefix: str = "") -> None:
-    """LayerDrop would leave layers out of a training step at random."""
+def _disable_layerdrop(config: "Config", changes: _Values, prefix: str = "") -> None:
+    """Turn off LayerDrop, which would leave random layers out of a training step."""
     for key, value in list(vars(config).items()):
         if key.endswith("layerdrop") and prefix + key not in changes:
             setattr(config, key, 0.0)
         elif hasattr(value, "model_type"):
-            _keep_every_layer(value, changes, f"{prefix}{key}.")
+            _disable_layerdrop(value, changes, f"{prefix}{key}.")
 
 
-def _override(config: Any, values: dict[str, Any], key: str, value: Any) -> None:
+def _override_key(config: "Config", values: dict[str, Any], key: str, value: Any) -> None:
     head, _, rest = key.partition(".")
     if not hasattr(config, head):
         raise LayerscopeError(
@@ -168,24 +171,24 @@ def _override(config: Any, values: dict[str, Any], key: str, value: Any) -> None
     head = config.attribute_map.get(head, head)
     if rest:
         values[head] = dict(values.get(head) or {})
-        return _override(getattr(config, head), values[head], rest, value)
+        return _override_key(getattr(config, head), values[head], rest, value)
     values[head] = value
     if head == "num_labels":
         values.pop("id2label", None)
         values.pop("label2id", None)
     if head == "num_hidden_layers" and (kinds := values.get("layer_types")):
-        values["layer_types"] = [kinds[place % len(kinds)] for place in range(value)]
+        values["layer_types"] = [kinds[index % len(kinds)] for index in range(value)]
     return None
 
 
-def _model_class(library: Any, name: str, config: Any, source: Source) -> Any:
+def _model_class(library: ModuleType, name: str, config: "Config", source: Source) -> Any:
     wanted = source.class_ or next(iter(config.architectures or ()), "AutoModel")
     remote = getattr(config, "auto_map", None) or {}
     for auto, reference in remote.items() if source.trust else ():
         if str(reference).endswith(f".{wanted}") and hasattr(library, auto):
             return getattr(library, auto)
     cls = getattr(library, wanted, None)
-    if isinstance(cls, type) and (issubclass(cls, torch.nn.Module) or "AutoModel" in wanted):
+    if isinstance(cls, type) and (issubclass(cls, nn.Module) or "AutoModel" in wanted):
         return cls
     if remote and not source.trust and not source.class_:
         raise LayerscopeError(f"hf:{name} brings its own Python code, which would run. {TRUST}")
@@ -195,37 +198,36 @@ def _model_class(library: Any, name: str, config: Any, source: Source) -> Any:
     )
 
 
-def is_transformer(module: Any) -> bool:
+def is_transformer(module: nn.Module) -> bool:
     return hasattr(module, "main_input_name") and hasattr(module, "config")
 
 
-def inputs(module: Any, given: Sequence[InputSpec]) -> tuple[InputSpec, ...]:
-    """The `given` inputs, and those that the model also needs at their usual sizes."""
+def complete_inputs(module: nn.Module, given: Sequence[InputSpec]) -> tuple[InputSpec, ...]:
+    """Return the `given` inputs, and the other required ones at their default sizes."""
     config, names = module.config, calls.signature(module).positional
     needed = [module.main_input_name]
     needs_both = needed == ["pixel_values"] or not module.can_generate()
     if {"input_ids", "pixel_values"} <= set(names) and needs_both:
         needed = ["input_ids", "pixel_values"]  # as CLIP and BLIP do
-    specs = list(given) or [spec for name in needed if (spec := _usual_input(config, name))]
+    specs = list(given) or [spec for name in needed if (spec := _default_input(config, name))]
     present = {spec.name or name for spec, name in zip(specs, names, strict=False)}
     has_decoder = "decoder_input_ids" in names and getattr(config, "is_encoder_decoder", False)
-    if (
-        specs
-        and has_decoder
-        and not present & {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
-    ):
+    decoder_inputs = {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
+    if specs and has_decoder and not present & decoder_inputs:
         first = specs[0].shape
         is_text = module.main_input_name == "input_ids" and len(first) == 2
-        length = first[1] if is_text else _length(getattr(config, "decoder", config))
+        length = first[1] if is_text else _default_length(getattr(config, "decoder", config))
         specs.append(InputSpec((*first[:1], length), "decoder_input_ids", "int64"))
     if has_decoder and type(module).__name__.endswith("ForSequenceClassification"):
-        return tuple(_ended(spec, config.eos_token_id, place) for place, spec in enumerate(specs))
+        return tuple(
+            _add_end_token(spec, config.eos_token_id, index) for index, spec in enumerate(specs)
+        )
     return tuple(specs)
 
 
-def _ended(spec: InputSpec, end: int, place: int) -> InputSpec:
-    """BART and T5 classify a text by its end token, and want as many of them in every row."""
-    is_text = spec.name == "input_ids" or (not spec.name and not place)
+def _add_end_token(spec: InputSpec, end: int, index: int) -> InputSpec:
+    """End each row with one end token, which BART's and T5's classifiers need."""
+    is_text = spec.name == "input_ids" or (not spec.name and not index)
     if not is_text or spec.data is not None or len(spec.shape) != 2:
         return spec
     ids = make_array(spec, "int64")
@@ -233,8 +235,8 @@ def _ended(spec: InputSpec, end: int, place: int) -> InputSpec:
     return replace(spec, dtype=ids.dtype.name, data=ids)
 
 
-def doubts(module: Any, graph: Graph) -> Iterator[str]:
-    """Where the counts are not those that a reader of the model's card would expect."""
+def count_warnings(module: nn.Module, graph: Graph) -> Iterator[str]:
+    """Yield warnings where the counts differ from what the model's card suggests."""
     config = module.config
     if getattr(config, "quantization_config", None) and not hasattr(module, "hf_quantizer"):
         yield (
@@ -242,21 +244,25 @@ def doubts(module: Any, graph: Graph) -> Iterator[str]:
             "them. The weight bytes are those of the unquantised model."
         )
     offered = [name for name in calls.signature(module).positional if name in _MEDIA]
-    if offered and all(one.name.endswith(("_ids", "_mask", "labels")) for one in graph.inputs):
+    if offered and all(
+        tensor.name.endswith(("_ids", "_mask", "labels")) for tensor in graph.inputs
+    ):
         yield (
             f"The model was given no {offered[0]}, so the layers that read them did not run: they "
             "are in the parameters and not in the MACs."
         )
 
 
-def _length(config: Any) -> int:
+def _default_length(config: "Config") -> int:
     limits = [getattr(config, k, None) for k in ("max_position_embeddings", "max_target_positions")]
     return min([_TOKENS, *(limit for limit in limits if limit and limit > 0)])
 
 
-def _usual_input(config: Any, name: str) -> InputSpec | None:
+def _default_input(config: "Config", name: str) -> InputSpec | None:
     if name == "input_ids":
-        return InputSpec((1, _length(getattr(config, "text_config", config))), name, "int64")
+        return InputSpec(
+            (1, _default_length(getattr(config, "text_config", config))), name, "int64"
+        )
     if name == "input_values" and hasattr(config, "num_mel_bins"):
         return InputSpec((1, config.max_length, config.num_mel_bins), name)
     if name == "input_values":

@@ -1,4 +1,4 @@
-"""One call of one operator, as the tables of kinds and shapes see it."""
+"""One call of one operator, in the form that the tables of kinds and shapes read."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from layerscope._readers.pytorch.internals import Schema
 from layerscope._records import Kind
 
-Described = tuple[Kind, Mapping[str, Any]]
+Description = tuple[Kind, Mapping[str, object]]
 """An operator's kind and the attributes that the cost table reads for it."""
 
 SCALARS = frozenset({bool, int, float, type(None)})
@@ -21,20 +21,20 @@ class Invocation:
 
     def __init__(self, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.schema, self.args, self.kwargs = schema, args, kwargs
-        self.results: Sequence[Any] = ()
+        self.results: Sequence[torch.Tensor] = ()
 
     def __getitem__(self, key: int | str) -> Any:
         names = self.schema.arguments
         if isinstance(key, str) and key not in names:
             return None
-        place = names.index(key) if isinstance(key, str) else key
-        if place < len(self.args):
-            return self.args[place]
-        return self.kwargs.get(names[place], self.schema.defaults.get(names[place]))
+        index = names.index(key) if isinstance(key, str) else key
+        if index < len(self.args):
+            return self.args[index]
+        return self.kwargs.get(names[index], self.schema.defaults.get(names[index]))
 
 
-def flat_tensors(values: Any) -> list[Any]:
-    """The tensors among an operator's arguments or results."""
+def flat_tensors(values: Any) -> list[torch.Tensor]:
+    """Return the tensors among an operator's arguments or results."""
     found = []
     for value in values:
         kind = type(value)
@@ -47,6 +47,6 @@ def flat_tensors(values: Any) -> list[Any]:
 
 
 def per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
-    """torch lets one number stand for every axis."""
+    """Return one value for each axis. torch lets one number stand for all of them."""
     values = (value,) if isinstance(value, int) else tuple(value)
     return values * axes if len(values) == 1 else values

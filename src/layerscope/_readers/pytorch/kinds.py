@@ -1,15 +1,14 @@
-"""From torch's operators to kinds. An operator that no table or tag places is "unknown"."""
+"""Maps torch's operators to kinds. An operator with no table entry or tag is "unknown"."""
 
 import re
 from collections.abc import Mapping
 from math import ceil, log2, prod
-from typing import Any
 
 from layerscope._analysis.cost import ACTIVATION_FLOPS
 from layerscope._readers.pytorch import contractions
 from layerscope._readers.pytorch.contractions import Rule
 from layerscope._readers.pytorch.internals import Schema
-from layerscope._readers.pytorch.invocation import Described, Invocation, per_axis
+from layerscope._readers.pytorch.invocation import Description, Invocation, per_axis
 from layerscope._records import Kind
 
 # fmt: off
@@ -21,7 +20,7 @@ _ACTIVATIONS = {
     **{name: name for name in ACTIVATION_FLOPS},
 }
 
-_PLAIN: tuple[tuple[Kind, Mapping[str, Any], str], ...] = (
+_PLAIN: tuple[tuple[Kind, Mapping[str, object], str], ...] = (
     ("view", {}, """_unsafe_view unsafe_split unsafe_split_with_sizes empty empty_like new_empty
         empty_strided new_empty_strided empty_permuted _empty_affine_quantized resize resize_as set
         _local_scalar_dense is_same_size sym_size sym_stride sym_numel sym_storage_offset
@@ -97,11 +96,11 @@ _BUILT_IN = ("aten", "prims", "quantized", "quantized_decomposed", "torchvision"
 _HEAVY = re.compile(r"conv(?!ert)|mm|linear(?!\dd)|attention|rnn|lstm|gru|linalg|solve|dist|matrix")
 
 
-def _batch_norm(call: Invocation) -> Described:
+def _batch_norm(call: Invocation) -> Description:
     return "normalization", {"statistics": "computed" if call["training"] else "stored"}
 
 
-def _pool(call: Invocation) -> Described:
+def _pool(call: Invocation) -> Description:
     name = call.schema.name
     mode = "max" if "max" in name else "average"
     if call["kernel_size"] is None:
@@ -112,37 +111,37 @@ def _pool(call: Invocation) -> Described:
     return "pooling", {"mode": mode, "kernel": kernel, "stride": stride}
 
 
-def _mean(call: Invocation) -> Described:
-    """Adaptive pooling to one value arrives as a mean over the spatial axes, last one first."""
+def _mean(call: Invocation) -> Description:
+    """Describe a mean. Over the spatial axes, last one first, it is adaptive pooling."""
     if call["keepdim"] and call["dim"] in ([-1, -2], [-1, -2, -3]):
         return "pooling", {"mode": "average"}
     return "reduction", {}
 
 
-def _upsample(call: Invocation) -> Described:
+def _upsample(call: Invocation) -> Description:
     method = re.split(r"\d|_exact", call.schema.name.partition("upsample_")[2])[0]
     return "resize", {"taps": _TAPS[method]}
 
 
-def _grid_sample(call: Invocation) -> Described:
+def _grid_sample(call: Invocation) -> Description:
     axes = call[0].dim() - 2
     return "resize", {"taps": (2, 1, 4)[call["interpolation_mode"] or 0] ** axes}
 
 
-def _fourier(call: Invocation) -> Described:
+def _fourier(call: Invocation) -> Description:
     signal = call.results[0] if call.schema.name.endswith("c2r") else call[0]
     length = prod(signal.shape[axis] for axis in call["dim"])
     return "fourier", {"length": length, "transforms": signal.numel() // max(length, 1)}
 
 
-def _sort(call: Invocation) -> Described:
-    """log2 N comparisons for each of N values."""
+def _sort(call: Invocation) -> Description:
+    """Count log2 N comparisons for each of N values."""
     data, axis = call[0], call["dim"]
     length = data.numel() if axis is None or not data.dim() else data.shape[axis]
     return "reduction", {"steps": ceil(log2(max(length, 2)))}
 
 
-def _scatter(call: Invocation) -> Described:
+def _scatter(call: Invocation) -> Description:
     """A scatter only copies, unless it adds to what is there."""
     adds = re.search("add|reduce", call.schema.name) or call["reduce"] or call["accumulate"]
     if not adds:
@@ -151,12 +150,12 @@ def _scatter(call: Invocation) -> Described:
     return "elementwise", {"values": added.numel()}
 
 
-def _embedding_bag(call: Invocation) -> Described:
+def _embedding_bag(call: Invocation) -> Description:
     return "elementwise", {"values": call["indices"].numel() * call.results[0].shape[-1]}
 
 
-def _solve(call: Invocation) -> Described:
-    """The textbook FLOPs for matrices of side N. A solver is not a contraction, so has no MACs."""
+def _solve(call: Invocation) -> Description:
+    """Count the textbook FLOPs for matrices of side N. A solver has no MACs."""
     name, matrices = call.schema.name, call[0]
     side = matrices.shape[-1]
     thirds = 0 if "triangular" in name else 1 if "cholesky" in name else 6 if "inv" in name else 2
@@ -165,12 +164,12 @@ def _solve(call: Invocation) -> Described:
     return "elementwise", {"values": values}
 
 
-def _suppression(call: Invocation) -> Described:
-    """At most one overlap, of about 12 steps, for each pair of boxes."""
+def _suppression(call: Invocation) -> Description:
+    """Count at most one overlap, of about 12 steps, for each pair of boxes."""
     return "elementwise", {"values": len(call[0]) * (len(call[0]) - 1) // 2, "steps": 12}
 
 
-def _region_align(call: Invocation) -> Described:
+def _region_align(call: Invocation) -> Description:
     return "resize", {"taps": 4 * max(call["sampling_ratio"], 1) ** 2}
 
 
@@ -193,19 +192,19 @@ _BY_PATTERN: tuple[tuple[str, Rule], ...] = (
 )
 # fmt: on
 
-_CONSTANT: Mapping[str, Described] = {
+_CONSTANT: Mapping[str, Description] = {
     **{name: (kind, attrs) for kind, attrs, names in _PLAIN for name in names.split()},
     **{name: ("activation", {"function": f}) for name, f in _ACTIVATIONS.items()},
 }
 
 
 def base_name(schema: Schema) -> str:
-    """The name without the underscore that marks an in-place variant."""
+    """Return the name without the underscore that marks an in-place variant."""
     return schema.name if schema.name.endswith("__") else schema.name.removesuffix("_")
 
 
 def rule_for(schema: Schema) -> Rule | None:
-    """How to describe a call of the operator; None if it is unknown."""
+    """Return the function that describes a call of the operator, or None if it is unknown."""
     full = base_name(schema)
     if full in contractions.RULES:
         return contractions.RULES[full]
@@ -217,11 +216,11 @@ def rule_for(schema: Schema) -> Rule | None:
     for pattern, rule in _BY_PATTERN:
         if re.fullmatch(pattern, name):
             return rule
-    described = _CONSTANT.get(name) or _by_tags(schema, name)
-    return (lambda call: described) if described else None
+    description = _CONSTANT.get(name) or _describe_by_tags(schema, name)
+    return (lambda call: description) if description else None
 
 
-def _by_tags(schema: Schema, name: str) -> Described | None:
+def _describe_by_tags(schema: Schema, name: str) -> Description | None:
     is_view = any(schema.aliases) and not schema.written
     if is_view or "inplace_view" in schema.tags:
         return "view", {}

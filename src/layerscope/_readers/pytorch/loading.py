@@ -1,4 +1,4 @@
-"""From a model as the user named it to a module and one call of it."""
+"""Turns the model that the user named into a module and one call of it."""
 
 import itertools
 import math
@@ -6,18 +6,21 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import torch
+from torch import nn
 
 from layerscope._base.errors import LayerscopeError
+from layerscope._base.silence import silence
 from layerscope._readers.pytorch import calls, hub, internals, nested, tracing, zoos
-from layerscope._readers.pytorch.calls import Call
-from layerscope._readers.pytorch.scopes import places
-from layerscope._readers.pytorch.state import quiet
+from layerscope._readers.pytorch.calls import ModelCall
+from layerscope._readers.pytorch.scopes import list_modules
 from layerscope._request import Array, InputSpec, Loaded, Source
 from layerscope._request.source import USUAL_INPUTS
+from layerscope._worker.adapters.torch import as_array
 
+_Model: TypeAlias = nn.Module | torch.export.ExportedProgram
 _INDEX_NAME = re.compile(r"(^|_)(ids|labels|lengths?)$|^(attention|decoder_attention)_mask$")
 _LENGTH_NAME = re.compile(r"(^|_)(lengths?|lens?)$")
 _FLOAT_NAMES = ("pixel_values", "input_values", "input_features", "inputs_embeds")
@@ -29,31 +32,31 @@ def load(source: Source, format: str, *, run: bool) -> Loaded:
     zoo = source.model.partition(":")[0] if isinstance(source.model, str) else None
     name = path.name if path else source.model if zoo else None
     _check_options(source, zoo)
-    with quiet():
+    with silence():
         try:
-            model = _open(source, format, weights=run or bool(source.checkpoint))
+            model = _open_model(source, format, weights=run or bool(source.checkpoint))
         except LayerscopeError:
             if format != "pytorch-mobile":
                 raise
             return Loaded(str(name), format, source, path)  # the lite interpreter may still run it
-        module = _module(model, source)
+        module = _load_module(model, source)
         if run and tracing.is_on_meta(module):
             raise LayerscopeError(
                 "The model is on the meta device, so it can be counted but has no values to run "
                 "with. Build it on the CPU, or give it weights with --checkpoint."
             )
-        call, notes = _call(source, model, module)
+        call, notes = _build_call(source, model, module)
     if source.batch:
         call = calls.with_batch(call, source.batch)
     if notes:
-        notes = (notes[0].format(calls.described(module, call)), *notes[1:])
+        notes = (notes[0].format(calls.describe_inputs(module, call)), *notes[1:])
     return Loaded(
         name or internals.class_name(model),
         format,
         source,
         path,
         module,
-        *(calls.filled(module, call) if run else call),
+        *(calls.fill_meta_inputs(module, call) if run else call),
         random_weights=bool(zoo) and not (source.pretrained or source.checkpoint),
         notes=notes,
     )
@@ -71,7 +74,7 @@ def _check_options(source: Source, zoo: str | None) -> None:
             raise LayerscopeError(f"{reason}. Leave it out.")
 
 
-def _open(source: Source, format: str, *, weights: bool) -> Any:
+def _open_model(source: Source, format: str, *, weights: bool) -> _Model:
     if format != "torch":
         from layerscope._readers.pytorch import files, pickles
 
@@ -83,66 +86,68 @@ def _open(source: Source, format: str, *, weights: bool) -> Any:
     if not isinstance(source.model, str):
         return source.model
     zoo, _, name = source.model.partition(":")
-    build = {"torchvision": zoos.torchvision, "timm": zoos.timm, "hf": hub.build}[zoo]
+    build = {"torchvision": zoos.build_torchvision, "timm": zoos.build_timm, "hf": hub.build}[zoo]
     return build(name, source, weights=weights)
 
 
-def _module(model: Any, source: Source) -> Any:
-    module = model if isinstance(model, torch.nn.Module) else internals.exported_module(model)
+def _load_module(model: _Model, source: Source) -> nn.Module:
+    module = model if isinstance(model, nn.Module) else internals.module_of_program(model)
     if source.checkpoint:
         from layerscope._readers.pytorch import pickles
 
         if model is source.model:
             module = pickles.private_copy(module)
-        convert = hub.converted if hub.is_transformer(module) else None
+        convert = hub.load_old_checkpoint if hub.is_transformer(module) else None
         module = pickles.load_checkpoint(module, source.checkpoint, source.trust, convert)
     return module
 
 
-def _call(source: Source, model: Any, module: Any) -> tuple[Call, tuple[str, ...]]:
-    """The call, and notes on it. The first has a place for the inputs as they finally are."""
+def _build_call(
+    source: Source, model: _Model, module: nn.Module
+) -> tuple[ModelCall, tuple[str, ...]]:
+    """Return the call and notes on it. The first note has a {} for the final inputs."""
     keywords = source.kwargs or {}
     if source.args is not None or (not source.inputs and nested.tensors(keywords)):
-        return Call(tuple(source.args or ()), dict(keywords)), ()
+        return ModelCall(tuple(source.args or ()), dict(keywords)), ()
     if examples := getattr(model, "example_inputs", None) if model is not module else None:
-        example = Call(tuple(examples[0]), {**examples[1], **keywords})
+        example = ModelCall(tuple(examples[0]), {**examples[1], **keywords})
         if source.inputs:
-            return calls.like_example(module, example, source.inputs), ()
+            return calls.resize_example(module, example, source.inputs), ()
         return example, ("The inputs are the example saved with the program: {}.",)
-    specs = _with_usual_inputs(source, module)
-    specs, notes = _with_full_lengths(specs, _names(module, specs))
-    call = _with_suitable_types(module, specs, source)
-    _check_complete(module, call)
+    specs = _add_default_inputs(source, module)
+    specs, notes = _fill_length_inputs(specs, _input_names(module, specs))
+    call = _choose_input_dtypes(module, specs, source)
+    _check_required_inputs(module, call)
     if len(specs) > len(source.inputs):
         return call, (USUAL_INPUTS + ": {}. Choose others with --input.", *notes)
     return call, notes
 
 
-def _names(module: Any, specs: Sequence[InputSpec]) -> list[str]:
+def _input_names(module: nn.Module, specs: Sequence[InputSpec]) -> list[str]:
     positional = iter(calls.signature(module).positional)
     return [spec.name or next(positional, "") for spec in specs]
 
 
-def _with_full_lengths(
+def _fill_length_inputs(
     specs: Sequence[InputSpec], names: Sequence[str]
 ) -> tuple[tuple[InputSpec, ...], tuple[str, ...]]:
-    """Lengths are those of the sequences given before them, as shorter ones would cost less."""
+    """Set each length input to its sequence's full length, as shorter ones would cost less."""
     filled, notes, sequences = list(specs), [], []
-    for place, (spec, name) in enumerate(zip(specs, names, strict=True)):
+    for index, (spec, name) in enumerate(zip(specs, names, strict=True)):
         if len(spec.shape) > 1:
             sequences = list(spec.shape[:2])
         elif spec.shape and spec.data is None and spec.shape[0] in sequences:
             length = sum(sequences) - spec.shape[0]  # the batch is the first axis or the second
             if _LENGTH_NAME.search(name) and (dtype := spec.dtype or "int64") in ("int64", "int32"):
                 data = torch.full(spec.shape, length, dtype=getattr(torch, dtype))
-                filled[place] = replace(spec, dtype=dtype, data=data)
+                filled[index] = replace(spec, dtype=dtype, data=data)
                 notes.append(f"Each of {name} was taken as {length}. Give others in a .npy file.")
     return tuple(filled), tuple(notes)
 
 
-def _with_usual_inputs(source: Source, module: Any) -> tuple[InputSpec, ...]:
+def _add_default_inputs(source: Source, module: nn.Module) -> tuple[InputSpec, ...]:
     if hub.is_transformer(module):
-        return hub.inputs(module, source.inputs)
+        return hub.complete_inputs(module, source.inputs)
     zoo, _, name = source.model.partition(":") if isinstance(source.model, str) else ("", "", "")
     if zoo == "torchvision" and not source.inputs:
         return zoos.torchvision_inputs(name, module)
@@ -151,7 +156,7 @@ def _with_usual_inputs(source: Source, module: Any) -> tuple[InputSpec, ...]:
     return source.inputs
 
 
-def _check_complete(module: Any, call: Call) -> None:
+def _check_required_inputs(module: nn.Module, call: ModelCall) -> None:
     known = calls.signature(module)
     given = {*known.positional[: len(call.args)], *call.kwargs}
     missing = [name for name in known.required if name not in given]
@@ -163,36 +168,38 @@ def _check_complete(module: Any, call: Call) -> None:
         )
 
 
-def _with_suitable_types(module: Any, specs: Sequence[InputSpec], source: Source) -> Call:
-    """An input with no dtype is of the weights' type, unless the model takes indices there."""
-    names = _names(module, specs)
-    specs = [_typed_by_name(spec, name) for spec, name in zip(specs, names, strict=True)]
+def _choose_input_dtypes(
+    module: nn.Module, specs: Sequence[InputSpec], source: Source
+) -> ModelCall:
+    """Give an input with no dtype that of the weights, or int64 if the model needs indices."""
+    names = _input_names(module, specs)
+    specs = [_set_dtype_from_name(spec, name) for spec, name in zip(specs, names, strict=True)]
     free = [
-        place
-        for place, spec in enumerate(specs)
-        if not (spec.dtype or spec.items or names[place] in _FLOAT_NAMES)
+        index
+        for index, spec in enumerate(specs)
+        if not (spec.dtype or spec.items or names[index] in _FLOAT_NAMES)
     ]
 
-    def call_with(types: Sequence[str | None]) -> Call:
+    def call_with(types: Sequence[str | None]) -> ModelCall:
         chosen = dict(zip(free, types, strict=False))
-        typed = [replace(s, dtype=chosen.get(place, s.dtype)) for place, s in enumerate(specs)]
+        typed = [replace(s, dtype=chosen.get(index, s.dtype)) for index, s in enumerate(specs)]
         return calls.from_specs(module, typed, source.kwargs or {})
 
-    flat = [len(specs[place].shape) <= 2 for place in free]  # as token ids usually are
-    looks_up = bool(free) and _looks_up(module)
-    if len(free) > _MAX_GUESSED or not (looks_up or any(flat)):
+    flat = [len(specs[index].shape) <= 2 for index in free]  # as token ids usually are
+    has_embedding = bool(free) and _has_embedding(module)
+    if len(free) > _MAX_GUESSED or not (has_embedding or any(flat)):
         return call_with(())
-    orders = [("int64", None) if looks_up and is_flat else (None, "int64") for is_flat in flat]
+    orders = [("int64", None) if has_embedding and is_flat else (None, "int64") for is_flat in flat]
     tried = []
     for types in itertools.product(*orders):
         call = call_with(types)
-        if (reached := tracing.progress(module, call)) == math.inf:
+        if (reached := tracing.count_accepted_ops(module, call)) == math.inf:
             return call
         tried.append((reached, call))
     return max(tried, key=lambda attempt: attempt[0])[1]
 
 
-def _typed_by_name(spec: InputSpec, name: str) -> InputSpec:
+def _set_dtype_from_name(spec: InputSpec, name: str) -> InputSpec:
     if spec.dtype or spec.items:
         return spec
     if name.endswith("padding_mask"):
@@ -202,20 +209,15 @@ def _typed_by_name(spec: InputSpec, name: str) -> InputSpec:
     return spec
 
 
-def _looks_up(module: Any) -> bool:
+def _has_embedding(module: nn.Module) -> bool:
     return any(
         "Embedding" in internals.class_name(inner)
-        or isinstance(inner, torch.nn.Embedding | torch.nn.EmbeddingBag)
-        for _, _, inner in places(module)
+        or isinstance(inner, nn.Embedding | nn.EmbeddingBag)
+        for _, _, inner in list_modules(module)
     )
 
 
 def feeds(loaded: Loaded) -> dict[str, Array]:
     module = tracing.module_of(loaded)
-    call = calls.filled(module, Call(loaded.args, loaded.kwargs))
-    return {name: _array(tensor) for name, tensor in calls.named_inputs(module, call)}
-
-
-def _array(tensor: Any) -> Any:
-    tensor = tensor.detach().cpu()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy()
+    call = calls.fill_meta_inputs(module, ModelCall(loaded.args, loaded.kwargs))
+    return {name: as_array(t.contiguous()) for name, t in calls.named_inputs(module, call)}

@@ -1,4 +1,4 @@
-"""Tensors inside any nesting of lists, dicts, dataclasses and plain objects."""
+"""Finds and replaces tensors in any nesting of lists, dicts, dataclasses and plain objects."""
 
 import copy
 import sys
@@ -18,7 +18,7 @@ _ATOMS = frozenset({bool, int, float, str, tuple, type(None), torch.Tensor, torc
 _OPAQUE = (torch.nn.Module, torch.Tensor, str, bytes, type, FunctionType, MethodType, ModuleType)
 
 
-def _members(value: Any) -> list[tuple[Any, Any]]:
+def _members(value: object) -> list[tuple[object, object]]:
     if isinstance(value, list | tuple):
         return list(enumerate(value))
     if isinstance(value, Mapping):
@@ -29,12 +29,12 @@ def _members(value: Any) -> list[tuple[Any, Any]]:
     return [(name, getattr(value, name, None)) for name in names]
 
 
-def named_tensors(value: Any) -> list[tuple[str, Any]]:
-    """Each tensor in `value` with a name such as "batch.extra.0", in a fixed order."""
+def named_tensors(value: object) -> list[tuple[str, torch.Tensor]]:
+    """Return each tensor in `value` with a name such as "batch.extra.0", in a fixed order."""
     return list(_walk(value, "", ()))
 
 
-def _walk(value: Any, name: str, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+def _walk(value: object, name: str, above: tuple[int, ...]) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield name, value
     elif id(value) not in above and len(above) < _MAX_DEPTH:
@@ -42,30 +42,32 @@ def _walk(value: Any, name: str, above: tuple[int, ...]) -> Iterator[tuple[str, 
             yield from _walk(member, f"{name}.{key}" if name else str(key), (*above, id(value)))
 
 
-def tensors(value: Any) -> list[Any]:
+def tensors(value: object) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     return [tensor for _, tensor in _walk(value, "", ())]
 
 
-def map_tensors(change: Callable[[Any], Any], value: Any, above: tuple[int, ...] = ()) -> Any:
-    """`value` with each tensor changed. Whatever holds a tensor is copied, never written to."""
+def map_tensors(
+    change: Callable[[torch.Tensor], torch.Tensor], value: object, above: tuple[int, ...] = ()
+) -> Any:
+    """Return `value` with each tensor changed. Containers are copied, never written to."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if id(value) in above or len(above) >= _MAX_DEPTH:
         return value
     members = _members(value)
     changed = {key: map_tensors(change, member, (*above, id(value))) for key, member in members}
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return type(value)(changed.values())
     if type(value) is dict:
         return changed
     if all(changed[key] is member for key, member in members):
         return value
-    return _rebuilt(value, changed)
+    return _copy_with_members(value, changed)
 
 
-def _rebuilt(value: Any, members: dict[Any, Any]) -> Any:
+def _copy_with_members(value: object, members: dict[Any, object]) -> object:
     if isinstance(value, tuple):
         make = getattr(value, "_make", type(value))
         return make(list(members.values()))
@@ -80,16 +82,18 @@ def _rebuilt(value: Any, members: dict[Any, Any]) -> Any:
     return clone
 
 
-def restorer(values: Sequence[Any]) -> Callable[[], None]:
-    """A function that puts back what the containers and plain objects in `values` now hold.
+def snapshot_containers(values: Sequence[Any]) -> Callable[[], None]:
+    """Return a function that restores the containers and plain objects in `values`.
 
-    They are refilled and not replaced, as others refer to them: a hook's handle does.
+    They are refilled and not replaced, because others refer to them, such as a hook's handle.
     """
     empty: list[Any] = []
     filled: dict[int, tuple[Any, Any]] = {}
     for _ in range(_RESTORED_DEPTH):
         found = [
-            v if type(v) in _CONTAINERS else _state(v) for v in values if type(v) not in _ATOMS
+            v if type(v) in _CONTAINERS else _user_attributes(v)
+            for v in values
+            if type(v) not in _ATOMS
         ]
         empty += [container for container in found if not container and container is not None]
         fresh = {id(c): (c, c.copy()) for c in found if c and id(c) not in filled}
@@ -105,15 +109,15 @@ def restorer(values: Sequence[Any]) -> Callable[[], None]:
         for container in filter(None, empty):
             container.clear()
         for container, content in filled.values():
-            if not _holds(container, content):
+            if not _has_same_members(container, content):
                 container.clear()
                 (container.update if hasattr(container, "update") else container.extend)(content)
 
     return restore
 
 
-def _state(value: Any) -> Any:
-    """The attributes of a user's own object. The standard library's (locks, loggers) are shared."""
+def _user_attributes(value: object) -> Any:
+    """Return an object's attributes, unless it is a shared one such as a lock or a logger."""
     if isinstance(value, _OPAQUE):
         return None
     is_shared = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
@@ -124,7 +128,7 @@ def _state(value: Any) -> Any:
     )
 
 
-def _holds(container: Any, content: Any) -> bool:
+def _has_same_members(container: Any, content: Any) -> bool:
     if len(container) != len(content) or not all(map(is_, container, content)):
         return False
     return not isinstance(content, dict) or all(map(is_, container.values(), content.values()))

@@ -1,16 +1,18 @@
-"""Files from torch.save: whole models, and checkpoints to load into a model."""
+"""Opens files from torch.save: whole models, and checkpoints to load into a model."""
 
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import nn
 
 from layerscope._base.errors import LayerscopeError, describe, require
 from layerscope._base.files import PathLike, check_input_file
 from layerscope._readers.formats import BARE_WEIGHTS
 from layerscope._worker.adapters.torch import deep_copy
+
+StateDict = Mapping[str, torch.Tensor]
 
 TRUST = "If you trust where it came from, pass --trust (trust=True in Python)."
 # fmt: off
@@ -20,7 +22,7 @@ _USUAL_KEYS = (
 # fmt: on
 
 
-def _unpickle(path: Path, *, trust: bool) -> Any:
+def _unpickle(path: Path, *, trust: bool) -> object:
     try:
         with torch.serialization.safe_globals(_harmless_classes()):
             return torch.load(path, map_location="cpu", weights_only=not trust)
@@ -40,41 +42,41 @@ def _unpickle(path: Path, *, trust: bool) -> Any:
         ) from error
 
 
-def _harmless_classes() -> list[Any]:
-    """Training scripts often save their options beside the weights."""
+def _harmless_classes() -> list[type]:
+    """Allow argparse's Namespace, which training scripts often save beside the weights."""
     from argparse import Namespace
 
     return [] if Namespace in torch.serialization.get_safe_globals() else [Namespace]
 
 
-def open_pickle(path: Path, *, trust: bool) -> Any:
+def open_pickle(path: Path, *, trust: bool) -> nn.Module:
     content = _unpickle(path, trust=trust)
     candidates = [content]
     if isinstance(content, Mapping):
         candidates = [content.get("model"), *content.values()]
     for candidate in candidates:
-        if isinstance(candidate, torch.nn.Module):
+        if isinstance(candidate, nn.Module):
             return candidate
-    if any(_state_dicts(content)):
+    if any(_find_state_dicts(content)):
         raise LayerscopeError(f"{path} {BARE_WEIGHTS.format(path=path)}")
     raise LayerscopeError(
         f"{path} holds a {type(content).__name__}, not a model. Name the model as net.py:Name."
     )
 
 
-def _state_dicts(content: Any, depth: int = 0) -> Iterator[Mapping[str, Any]]:
-    """Every mapping in a checkpoint that could be the weights, the likeliest first."""
-    if isinstance(content, torch.nn.Module):
+def _find_state_dicts(content: object, depth: int = 0) -> Iterator[StateDict]:
+    """Yield every mapping in a checkpoint that could be the weights, the likeliest first."""
+    if isinstance(content, nn.Module):
         yield content.state_dict()
     elif isinstance(content, Mapping) and depth < 4:
         keys = [key for key in _USUAL_KEYS if key in content]
         for key in keys + [key for key in content if key not in keys and isinstance(key, str)]:
-            yield from _state_dicts(content[key], depth + 1)
+            yield from _find_state_dicts(content[key], depth + 1)
         if any(isinstance(k, str) and isinstance(v, torch.Tensor) for k, v in content.items()):
             yield content
 
 
-def _read_checkpoint(path: Path, trust: bool) -> Any:
+def _read_checkpoint(path: Path, trust: bool) -> object:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     if not is_safetensors:
@@ -90,7 +92,7 @@ def _read_checkpoint(path: Path, trust: bool) -> Any:
         ) from error
 
 
-def private_copy(module: Any) -> Any:
+def private_copy(module: nn.Module) -> nn.Module:
     try:
         return deep_copy(module)
     except Exception as error:
@@ -101,17 +103,19 @@ def private_copy(module: Any) -> Any:
 
 
 def load_checkpoint(
-    module: Any, checkpoint: PathLike, trust: bool, convert: Callable[..., Any] | None
-) -> Any:
-    """The module with the weights in it, or the one that `convert` makes if they don't fit."""
+    module: nn.Module, checkpoint: PathLike, trust: bool, convert: Callable[..., nn.Module] | None
+) -> nn.Module:
+    """Load the weights into the module. If they don't fit, return what `convert` makes."""
     path = check_input_file(checkpoint, "checkpoint")
     wanted = module.state_dict(keep_vars=True)
-    found = [_renamed(state, wanted) for state in _state_dicts(_read_checkpoint(path, trust))]
+    found = [
+        _rename_keys(state, wanted) for state in _find_state_dicts(_read_checkpoint(path, trust))
+    ]
     if not found:
         raise LayerscopeError(f"{path} holds no weights. Give a state_dict or a safetensors file.")
-    state = max(found, key=lambda one: len(one.keys() & wanted.keys()))
+    state = max(found, key=lambda candidate: len(candidate.keys() & wanted.keys()))
     on_meta = any(tensor.is_meta for tensor in module.parameters())
-    if problems := _misfits(state, wanted):
+    if problems := _describe_mismatches(state, wanted):
         if convert and (converted := convert(module, state)) is not None:
             return converted
         raise LayerscopeError(
@@ -128,10 +132,10 @@ def load_checkpoint(
     return module
 
 
-def _renamed(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Under the model's own names, whichever of the two was wrapped (`module.`, `model.`)."""
-    own = {_unwrapped(name): name for name in wanted}
-    bare = {_unwrapped(str(key)): value for key, value in state.items()}
+def _rename_keys(state: StateDict, wanted: StateDict) -> StateDict:
+    """Rename the keys to the model's, whichever side has a prefix such as `module.`."""
+    own = {_strip_wrapper_names(name): name for name in wanted}
+    bare = {_strip_wrapper_names(str(key)): value for key, value in state.items()}
     first = "." + next(iter(own), "")
     prefixes = ["", *{key.partition(".")[0] + "." for key in bare}]
     prefixes += [key.removesuffix(first) + "." for key in bare if key.endswith(first)]
@@ -140,11 +144,11 @@ def _renamed(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str
     return state if renamed.keys() == state.keys() else renamed  # it has version data attached
 
 
-def _unwrapped(name: str) -> str:
+def _strip_wrapper_names(name: str) -> str:
     return name.replace("_orig_mod.", "").removeprefix("module.")
 
 
-def _misfits(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+def _describe_mismatches(state: StateDict, wanted: StateDict) -> list[str]:
     given = {id(wanted[name]) for name in wanted if name in state}  # tied weights are saved once
     missing = [
         name
@@ -157,7 +161,7 @@ def _misfits(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
         for name, tensor in wanted.items()
         if isinstance(tensor, torch.Tensor)
         and isinstance(state.get(name), torch.Tensor)
-        and not torch.nn.parameter.is_lazy(tensor)
+        and not nn.parameter.is_lazy(tensor)
         and state[name].shape != tensor.shape
         and tensor.numel()
     ]

@@ -1,99 +1,108 @@
-"""Chooses how to run a model: by shapes alone if that is enough, and otherwise for real."""
+"""Counts a model by shapes alone if that is enough, and otherwise by running it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+
+from torch import nn
 
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, describe
 from layerscope._base.gc import pause_gc
-from layerscope._readers.pytorch import calls, hub, internals, loading, weights
-from layerscope._readers.pytorch.calls import Call
-from layerscope._readers.pytorch.scopes import Place, places
+from layerscope._readers.pytorch import calls, hub, internals, loading, tracing, weights
+from layerscope._readers.pytorch.calls import ModelCall
+from layerscope._readers.pytorch.scopes import NamedModule, list_modules
 from layerscope._readers.pytorch.shape_only import (
     LeavesTorch,
     NeedsValues,
     ReadsValues,
-    UnseenError,
+    UntracedOperatorError,
 )
 from layerscope._readers.pytorch.shapes import RejectedError
-from layerscope._readers.pytorch.tracing import ForwardError, Run, is_on_meta, is_watched, module_of
-from layerscope._records import Graph, Op
+from layerscope._readers.pytorch.tracing import ForwardError, Tracer, is_on_meta
+from layerscope._records import Graph
 from layerscope._request import Loaded
 
-_DEPENDS = "The model looks at its tensors' values, so the counts may differ for other data."
-_OUTSIDE = (
+_DATA_DEPENDENT = (
+    "The model reads the values of its tensors, so the counts may differ for other data."
+)
+_WORK_OUTSIDE_TORCH = (
     "The model passes tensors to code that can't be followed, such as numpy, a C++ extension or "
     "a thread of its own. Any arithmetic there is not counted."
 )
-_RANDOM = "The model may skip layers at random in training (LayerDrop). The counts are of one draw."
-_MADE_UP = "The model is on the meta device and needs values, so it ran with random weights."
+_RANDOM_LAYERS = (
+    "The model may skip layers at random in training (LayerDrop). The counts are for one run."
+)
+_RANDOM_WEIGHTS = "The model is on the meta device and needs values, so it ran with random weights."
 
 
 def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
-    module = module_of(loaded)
-    layers = places(module)
-    obstacle: BaseException | None = None
-    if not is_watched(layers) or is_on_meta(module):
+    module = tracing.module_of(loaded)
+    layers = list_modules(module)
+    failure: BaseException | None = None
+    if not tracing.has_untraceable_readers(layers) or is_on_meta(module):
         try:
-            return _annotated(_read_by_shapes(loaded, layers, train, values), module)
+            return _add_notes(_read_by_shapes(loaded, layers, train, values), module)
         except (NeedsValues, ForwardError) as error:
             if isinstance(error.__cause__, RejectedError):
                 raise
-            obstacle = error
+            failure = error
     progress.step(f"Running {loaded.name} to count it")
-    graph = _annotated(_read_by_running(loaded, obstacle, train, values), module)
-    if obstacle and _is_unseen_work(obstacle):
-        graph = replace(graph, warnings=(*graph.warnings, _OUTSIDE))
-    if isinstance(obstacle, ReadsValues):
-        graph = replace(graph, notes=(*graph.notes, _DEPENDS))
+    graph = _add_notes(_read_by_running(loaded, failure, train, values), module)
+    if failure and _is_work_outside_torch(failure):
+        graph = replace(graph, warnings=(*graph.warnings, _WORK_OUTSIDE_TORCH))
+    if isinstance(failure, ReadsValues):
+        graph = replace(graph, notes=(*graph.notes, _DATA_DEPENDENT))
     return graph
 
 
-def _is_unseen_work(obstacle: BaseException) -> bool:
-    if isinstance(obstacle.__cause__, UnseenError):
-        return obstacle.__cause__.computes
-    return isinstance(obstacle, LeavesTorch) or internals.NO_MEMORY in str(obstacle)
+def _is_work_outside_torch(failure: BaseException) -> bool:
+    if isinstance(failure.__cause__, UntracedOperatorError):
+        return failure.__cause__.computes
+    return isinstance(failure, LeavesTorch) or internals.NO_MEMORY in str(failure)
 
 
 @pause_gc()
-def _read_by_shapes(loaded: Loaded, layers: Sequence[Place], train: bool, values: bool) -> Graph:
-    run = Run(loaded.module, shape_only=True, train=train, layers=layers)
-    return run.graph(Call(loaded.args, loaded.kwargs), values=values)
+def _read_by_shapes(
+    loaded: Loaded, layers: Sequence[NamedModule], train: bool, values: bool
+) -> Graph:
+    run = Tracer(loaded.module, shape_only=True, train=train, layers=layers)
+    return run.graph(ModelCall(loaded.args, loaded.kwargs), values=values)
 
 
 def _read_by_running(
-    loaded: Loaded, obstacle: BaseException | None, train: bool, values: bool
+    loaded: Loaded, failure: BaseException | None, train: bool, values: bool
 ) -> Graph:
-    made_up = is_on_meta(loaded.module)
-    _check_room(loaded, obstacle)
-    if made_up and loaded.name.startswith(("torchvision:", "timm:", "hf:")):
+    random_weights = is_on_meta(loaded.module)
+    _check_free_memory(loaded, failure)
+    if random_weights and loaded.name.startswith(("torchvision:", "timm:", "hf:")):
         source = replace(loaded.source, model=loaded.name)
-        loaded, made_up = loading.load(source, "torch", run=True), False
-    call = calls.filled(loaded.module, Call(loaded.args, loaded.kwargs))
-    graph = Run(loaded.module, shape_only=False, train=train).graph(call, values=values)
-    return replace(graph, warnings=(*graph.warnings, _MADE_UP)) if made_up else graph
+        loaded, random_weights = loading.load(source, "torch", run=True), False
+    call = calls.fill_meta_inputs(loaded.module, ModelCall(loaded.args, loaded.kwargs))
+    graph = Tracer(loaded.module, shape_only=False, train=train).graph(call, values=values)
+    return replace(graph, warnings=(*graph.warnings, _RANDOM_WEIGHTS)) if random_weights else graph
 
 
-def _check_room(loaded: Loaded, obstacle: BaseException | None) -> None:
-    """Refuse a real run whose weights and inputs alone would take half of the free memory."""
+def _check_free_memory(loaded: Loaded, failure: BaseException | None) -> None:
+    """Refuse a real run whose weights and inputs would take half of the free memory."""
     import psutil
 
-    tensors = [one.tensor for one in weights.held(places(loaded.module))]
-    tensors += [t for _, t in calls.named_inputs(loaded.module, Call(loaded.args, loaded.kwargs))]
+    tensors = [weight.tensor for weight in weights.module_tensors(list_modules(loaded.module))]
+    tensors += [
+        t for _, t in calls.named_inputs(loaded.module, ModelCall(loaded.args, loaded.kwargs))
+    ]
     needed = sum(tensor.nbytes for tensor in tensors if tensor.is_meta)
     if needed <= psutil.virtual_memory().available // 2:
         return
-    if isinstance(obstacle, ForwardError):
-        raise obstacle
-    reason = f" ({describe(obstacle.__cause__, 200)})" if obstacle and obstacle.__cause__ else ""
+    if isinstance(failure, ForwardError):
+        raise failure
+    reason = f" ({describe(failure.__cause__, 200)})" if failure and failure.__cause__ else ""
     raise LayerscopeError(
         f"{loaded.name} can't be counted by shapes alone{reason}, and running it would take over "
         f"{needed / 1e9:,.1f} GB. Use a smaller input, or fewer layers (--arg num_hidden_layers=2)."
     )
 
 
-def _annotated(graph: Graph, module: Any) -> Graph:
+def _add_notes(graph: Graph, module: nn.Module) -> Graph:
     notes = []
     if graph.backward and not graph.backward.ops:
         notes.append("No output of the model needs a gradient, so there is no backward pass.")
@@ -101,11 +110,8 @@ def _annotated(graph: Graph, module: Any) -> Graph:
         notes.append("The program keeps the mode, eval or train, in which it was captured.")
     if internals.is_frozen(module):
         notes.append("A frozen script has no layers, and its constants are counted as parameters.")
-    if graph.backward and any(op.op == "aten.rand" and _is_single(op) for op in graph.ops):
-        notes.append(_RANDOM)
-    doubts = hub.doubts(module, graph) if hub.is_transformer(module) else ()
-    return replace(graph, notes=(*graph.notes, *notes), warnings=(*graph.warnings, *doubts))
-
-
-def _is_single(op: Op) -> bool:
-    return op.outputs[0].shape in ((), (1,))
+    draws = (op.outputs[0].shape for op in graph.ops if op.op == "aten.rand")
+    if graph.backward and any(shape in ((), (1,)) for shape in draws):
+        notes.append(_RANDOM_LAYERS)
+    warnings = hub.count_warnings(module, graph) if hub.is_transformer(module) else ()
+    return replace(graph, notes=(*graph.notes, *notes), warnings=(*graph.warnings, *warnings))

@@ -1,8 +1,8 @@
-"""Sees every operator of a run and writes it down, with the layer that ran it."""
+"""Records every operator of a run, with the layer that called it."""
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -10,22 +10,23 @@ import torch
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._readers.pytorch import contractions, internals, kinds
-from layerscope._readers.pytorch.invocation import Described, Invocation, flat_tensors
-from layerscope._readers.pytorch.scopes import Scopes
-from layerscope._readers.pytorch.shape_only import Hollow, ShapeExecutor
+from layerscope._readers.pytorch.internals import Operator
+from layerscope._readers.pytorch.invocation import Description, Invocation, flat_tensors
+from layerscope._readers.pytorch.scopes import Forward, Scopes
+from layerscope._readers.pytorch.shape_only import ShapeExecutor, ShapeOnlyTensor
 from layerscope._readers.pytorch.weights import dtype_name
 from layerscope._records import MAX_OPERATORS, Op, Role, Shape, Tensor
 
-UNHELD = "constant:"
+UNOWNED_PREFIX = "constant:"
 """Starts the name of a tensor that no layer holds and no operator made."""
-_UNKNOWN: Described = ("unknown", {})
+_UNKNOWN: Description = ("unknown", {})
 _SAME_TENSOR = ("aten.detach", "aten.alias", "aten.lift_fresh")
 _UNDECLARED_VIEWS = ("aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes")
 _ADDED_FIRST = ("addmm", "baddbmm", "addmv", "addbmm", "addr")
 
 
-class _Known(NamedTuple):
-    """What holds for every call of an operator."""
+class _OperatorInfo(NamedTuple):
+    """The facts that are the same for every call of an operator."""
 
     schema: internals.Schema
     rule: contractions.Rule | None
@@ -33,40 +34,42 @@ class _Known(NamedTuple):
     bias_first: bool
 
 
-_known: dict[Any, _Known] = {}
+_operator_infos: dict[Operator, _OperatorInfo] = {}
 
 
-def _learn(operator: Any) -> _Known:
+def _inspect_operator(operator: Operator) -> _OperatorInfo:
     schema = internals.schema(operator)
     if schema.name in _UNDECLARED_VIEWS:
         schema = schema._replace(aliases=("self",))
     name = kinds.base_name(schema)
     # A view that may have to copy (reshape, to) is composite, and shows which once decomposed.
-    takes_apart = schema.composite and name not in contractions.RULES
-    known = _known[operator] = _Known(
-        schema._replace(composite=takes_apart),
-        None if takes_apart else kinds.rule_for(schema),
+    decomposes = schema.composite and name not in contractions.RULES
+    info = _operator_infos[operator] = _OperatorInfo(
+        schema._replace(composite=decomposes),
+        None if decomposes else kinds.rule_for(schema),
         heavy=name in contractions.RULES or "batch_norm" in name,
         bias_first=name.endswith(_ADDED_FIRST),
     )
-    return known
+    return info
 
 
 class Recorder(internals.OperatorMode):
-    """Computes real values unless it is `shape_only`. Close it to undo writes to what was there."""
+    """Computes real values unless `shape_only` is set. `close` undoes writes to older tensors."""
 
     def __init__(self, scopes: Scopes, *, shape_only: bool) -> None:
         super().__init__()
         self.scopes = scopes
-        scopes.in_other_thread = self._followed
+        scopes.in_other_thread = self._wrap_in_mode
         self.shapes = ShapeExecutor() if shape_only else None
         self.ops: list[Op] = []
         self.error: Exception | None = None  # the last that an operator raised
-        self.strangers: list[Any] = []  # tensors that take a gradient and that no layer holds
-        self._records: dict[int, tuple[Any, Tensor]] = {}
+        self.unowned_leaves: list[
+            torch.Tensor
+        ] = []  # tensors that take a gradient and that no layer holds
+        self._records: dict[int, tuple[weakref.ref[torch.Tensor], Tensor]] = {}
         self._made: set[str] = set()
-        self._overwritten: dict[Any, tuple[Any, Any]] = {}
-        self._resizable: dict[int, tuple[Any, Any]] = {}
+        self._overwritten: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._resizable: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._numbers = itertools.count(1)
 
     def close(self) -> None:
@@ -85,14 +88,16 @@ class Recorder(internals.OperatorMode):
 
     @contextmanager
     def recording(self) -> Iterator[list[Op]]:
-        """Yields the list that receives the operators of the block."""
+        """Yield the list that receives the operators of the block."""
         self.ops = []
         with self:
             yield self.ops
 
-    def declare(self, tensor: Any, name: str, role: Role, base: str | None = None) -> Tensor:
+    def declare(
+        self, tensor: torch.Tensor, name: str, role: Role, base: str | None = None
+    ) -> Tensor:
         shape: Shape | None
-        if type(tensor) is Hollow:
+        if type(tensor) is ShapeOnlyTensor:
             shape, _, dtype = tensor.known_layout
         else:
             shape, dtype = internals.shape(tensor), tensor.dtype
@@ -100,79 +105,82 @@ class Recorder(internals.OperatorMode):
         self._records[id(tensor)] = weakref.ref(tensor), record
         return record
 
-    def record_of(self, tensor: Any) -> Tensor:
-        """A tensor that the run neither made nor was given is a weight or a constant."""
+    def record_of(self, tensor: torch.Tensor) -> Tensor:
+        """Return a tensor's record. One that is no input or result is a weight or a constant."""
         found = self._records.get(id(tensor))
         if found and found[0]() is tensor:
             return found[1]
         if name := self.scopes.weight_names.get(id(tensor)):
             return self.declare(tensor, name, "weight")
         if tensor.requires_grad and tensor.is_leaf:
-            self.strangers.append(tensor)
+            self.unowned_leaves.append(tensor)
         role: Role = "weight" if isinstance(tensor, torch.nn.Parameter) else "constant"
-        return self.declare(tensor, f"{UNHELD}{next(self._numbers)}", role)
+        return self.declare(tensor, f"{UNOWNED_PREFIX}{next(self._numbers)}", role)
 
     def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        known = _known.get(operator) or _learn(operator)
-        schema, kwargs = known.schema, kwargs or {}
+        self, operator: Operator, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        info = _operator_infos.get(operator) or _inspect_operator(operator)
+        schema, kwargs = info.schema, kwargs or {}
         if schema.composite and not any(t.is_nested for t in flat_tensors(args)):
             # Such as linear, which arrives whole under inference_mode.
             with self:
                 return internals.decompose(operator, args, kwargs)
-        if schema.higher_order and known.rule is None and any(map(callable, args)):
-            return operator(*[self._followed(a) if callable(a) else a for a in args], **kwargs)
+        if schema.higher_order and info.rule is None and any(map(callable, args)):
+            return operator(*[self._wrap_in_mode(a) if callable(a) else a for a in args], **kwargs)
         if schema.name == internals.SCOPE_MARKER:
-            return self.scopes.mark(*args)
+            self.scopes.mark(*args)
+            return None
         if schema.name == "aten.empty" and args[0] == [0]:  # a placeholder, one for each BatchNorm
             return operator(*args, **kwargs)
         call = Invocation(schema, args, kwargs)
         operands = flat_tensors((*args, *kwargs.values()) if kwargs else args)
         inputs = [self.record_of(tensor) for tensor in operands]
         try:
-            result = self._run(operator, call, operands, known.heavy)
+            result = self._run(operator, call, operands, info.heavy)
         except Exception as error:
             self.error = error
             raise
         if schema.name in _SAME_TENSOR:
             self._records[id(result)] = weakref.ref(result), inputs[0]
         else:
-            self._write_down(known, call, inputs, result)
+            self._record_op(info, call, inputs, result)
         return result
 
-    def _followed(self, branch: Callable[..., Any]) -> Callable[..., Any]:
-        """A new thread starts outside any mode, and so does the body of a cond or a loop."""
+    def _wrap_in_mode(self, branch: Forward) -> Forward:
+        """Record `branch` too. New threads and the bodies of loops start outside any mode."""
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: object, **kwargs: object) -> object:
             with nullcontext() if self.is_active() else self:
                 return branch(*args, **kwargs)
 
         return run
 
-    def _run(self, operator: Any, call: Invocation, operands: Sequence[Any], heavy: bool) -> Any:
+    def _run(
+        self, operator: Operator, call: Invocation, operands: Sequence[torch.Tensor], heavy: bool
+    ) -> object:
         if self.shapes and not self.shapes.should_compute(call, operands, heavy):
             return self.shapes.run(operator, call, operands)
         if call.schema.written or heavy:
-            self._keep_copies(call)
+            self._back_up_written_tensors(call)
         result = operator(*call.args, **call.kwargs)
         if self.shapes:
-            self.shapes.note_real(flat_tensors((result,)))
+            self.shapes.track_real_tensors(flat_tensors((result,)))
         return result
 
-    def _keep_copies(self, call: Invocation) -> None:
+    def _back_up_written_tensors(self, call: Invocation) -> None:
         """Copy what an operator is about to overwrite, if it was there before the run."""
         undeclared = ("running_mean", "running_var") if call["training"] else ()
         for tensor in flat_tensors([call[name] for name in call.schema.written + undeclared]):
             record = self.record_of(tensor)
             if (record.base or record.name) not in self._made and internals.is_strided(tensor):
                 self._resizable.setdefault(id(tensor), (tensor, tensor.data))
-                place = (tensor.data_ptr(), tensor.shape, tensor.stride())
-                if place not in self._overwritten:
-                    self._overwritten[place] = tensor.data, tensor.clone()
+                region = (tensor.data_ptr(), tensor.shape, tensor.stride())
+                if region not in self._overwritten:
+                    self._overwritten[region] = tensor.data, tensor.clone()
 
-    def _write_down(
-        self, known: _Known, call: Invocation, inputs: list[Tensor], result: Any
+    def _record_op(
+        self, info: _OperatorInfo, call: Invocation, inputs: list[Tensor], result: object
     ) -> None:
         if len(self.ops) >= MAX_OPERATORS:
             raise LayerscopeError(
@@ -181,24 +189,24 @@ class Recorder(internals.OperatorMode):
         schema = call.schema
         call.results = flat_tensors((result,))
         try:
-            kind, attrs = known.rule(call) if known.rule else _UNKNOWN
+            kind, attrs = info.rule(call) if info.rule else _UNKNOWN
         except (RuntimeError, TypeError, ValueError, LookupError):  # such as a ragged operand
             kind, attrs = _UNKNOWN
         name = f"{schema.name.partition('.')[2]}:{next(self._numbers)}"
-        if known.bias_first:
+        if info.bias_first:
             inputs = [*inputs[1:], inputs[0]]
         outputs = self._outputs(call, result, name)
         self.ops.append(
-            Op(name, schema.name, kind, self.scopes.here.path, tuple(inputs), outputs, attrs)
+            Op(name, schema.name, kind, self.scopes.current.path, tuple(inputs), outputs, attrs)
         )
 
     def _outputs(self, call: Invocation, result: Any, name: str) -> tuple[Tensor, ...]:
         aliases = call.schema.aliases
         outputs: list[Tensor] = []
-        for place, value in enumerate(result if len(aliases) > 1 else (result,)):
-            alias = aliases[place] if aliases else None
+        for index, value in enumerate(result if len(aliases) > 1 else (result,)):
+            alias = aliases[index] if aliases else None
             source = self.record_of(call[alias]) if alias else None
-            for tensor in (value,) if type(value) is Hollow else flat_tensors((value,)):
+            for tensor in (value,) if type(value) is ShapeOnlyTensor else flat_tensors((value,)):
                 label = f"{name}.{len(outputs)}" if outputs else name
                 if source:
                     record = self.declare(tensor, label, source.role, source.base or source.name)
@@ -209,8 +217,8 @@ class Recorder(internals.OperatorMode):
         return tuple(outputs)
 
 
-def without_leftovers(ops: Sequence[Op], outputs: Sequence[Tensor]) -> tuple[Op, ...]:
-    """Drop the side results that nothing uses, such as a pool's indices, and views of them."""
+def drop_unused_outputs(ops: Sequence[Op], outputs: Sequence[Tensor]) -> tuple[Op, ...]:
+    """Drop the extra results that nothing uses, such as a pool's indices, and their views."""
     used, kept = {tensor.name for tensor in outputs}, []
     for op in reversed(ops):
         if op.kind == "view":

@@ -1,27 +1,28 @@
-"""Knows which layer is running, and what each was first called with."""
+"""Tracks which layer is running, and the shapes of each layer's first call."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from layerscope._analysis.layers import MAX_DEPTH, depth_error
 from layerscope._readers.pytorch import internals, nested
-from layerscope._readers.pytorch.shape_only import Hollow
+from layerscope._readers.pytorch.shape_only import ShapeOnlyTensor
 from layerscope._records import Module, Shape
 
-Forward = Callable[..., Any]
+Forward = Callable[..., object]
 
 
-class Place(NamedTuple):
+class NamedModule(NamedTuple):
     path: str
     parent: str | None
-    module: Any
+    module: nn.Module
 
 
 class Failure(NamedTuple):
-    """The innermost layer that an exception left."""
+    """The innermost layer that was running when an exception was raised."""
 
     error: BaseException
     path: str
@@ -29,18 +30,18 @@ class Failure(NamedTuple):
     input_shapes: tuple[Shape | None, ...]
 
 
-def places(root: Any) -> list[Place]:
-    """Every module once, under the user's own name for it: torch.compile's wrapper has none."""
-    found: list[Place] = []
+def list_modules(root: nn.Module) -> list[NamedModule]:
+    """List every module once, by the user's own path: torch.compile's wrapper is left out."""
+    found: list[NamedModule] = []
     seen: set[int] = set()
 
-    def visit(module: Any, path: str, parent: str | None, depth: int) -> None:
+    def visit(module: nn.Module, path: str, parent: str | None, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise depth_error(path)
         module = internals.uncompiled(module)
         if id(module) not in seen:
             seen.add(id(module))
-            found.append(Place(path, parent, module))
+            found.append(NamedModule(path, parent, module))
             for name, child in internals.children(module):
                 if child is not None and not internals.is_subgraph(module, child):
                     visit(child, f"{path}.{name}" if path else name, path, depth + 1)
@@ -49,33 +50,33 @@ def places(root: Any) -> list[Place]:
     return found
 
 
-def _shapes(value: Any) -> tuple[Shape | None, ...]:
+def _shapes(value: object) -> tuple[Shape | None, ...]:
     if type(value) is tuple and len(value) == 1:
         value = value[0]
-    if type(value) is Hollow:
+    if type(value) is ShapeOnlyTensor:
         return (value.known_layout.shape,)
     if isinstance(value, torch.Tensor):
         return (internals.shape(value),)
     return tuple([internals.shape(tensor) for tensor in nested.tensors(value)])
 
 
-class _Here(threading.local):
+class _ThreadScope(threading.local):
     def __init__(self) -> None:
         self.path = ""
         self.outer: list[str] = []
 
 
 class Scopes:
-    """`here.path` is the running layer. `in_other_thread` wraps a forward that runs in one."""
+    """`current.path` is the running layer. `in_other_thread` wraps calls in other threads."""
 
-    def __init__(self, layers: Sequence[Place]) -> None:
-        self.here = _Here()
+    def __init__(self, layers: Sequence[NamedModule]) -> None:
+        self.current = _ThreadScope()
         self.failure: Failure | None = None
         self.weight_names: dict[int, str] = {}
-        self.types = {place.path: internals.class_name(place.module) for place in layers}
+        self.types = {layer.path: internals.class_name(layer.module) for layer in layers}
         self.in_other_thread: Callable[[Forward], Forward] = lambda forward: forward
         self._thread = threading.get_ident()
-        self._parents = {place.path: place.parent for place in layers}
+        self._parents = {layer.path: layer.parent for layer in layers}
         self.reset()
 
     def reset(self) -> None:
@@ -83,35 +84,37 @@ class Scopes:
         self._inputs: dict[str, tuple[Shape | None, ...]] = {}
         self._outputs: dict[str, tuple[Shape | None, ...]] = {}
 
-    def enter(self, path: str, inputs: Any) -> None:
-        here = self.here
-        here.outer.append(here.path)
-        here.path = path
+    def enter(self, path: str, inputs: object) -> None:
+        current = self.current
+        current.outer.append(current.path)
+        current.path = path
         calls = self._calls[path] = self._calls.get(path, 0) + 1
         if calls == 1 and inputs is not None:
             self._inputs[path] = _shapes(inputs)
 
-    def leave(self, outputs: Any) -> None:
-        here = self.here
-        if outputs is not None and here.path not in self._outputs:
-            self._outputs[here.path] = _shapes(outputs)
-        here.path = here.outer.pop()
+    def leave(self, outputs: object) -> None:
+        current = self.current
+        if outputs is not None and current.path not in self._outputs:
+            self._outputs[current.path] = _shapes(outputs)
+        current.path = current.outer.pop()
 
-    def mark(self, path: str | None, tensors: list[Any]) -> None:
+    def mark(self, path: str | None, tensors: list[torch.Tensor]) -> None:
         """Enter a layer of a TorchScript program, or leave it if `path` is None."""
         if path is None:
             self.leave(tensors or None)
         else:
             self.enter(path, tensors or None)
 
-    def watched(self, path: str, forward: Forward, original: Forward) -> Forward:
-        def run(*args: Any, **kwargs: Any) -> Any:
+    def wrap_forward(self, path: str, forward: Forward, original: Forward) -> Forward:
+        def run(*args: object, **kwargs: object) -> object:
             inputs = (*args, *kwargs.values()) if kwargs else args
-            depth = len(self.here.outer)
+            depth = len(self.current.outer)
             self.enter(path, inputs)
             try:
-                at_home = threading.get_ident() == self._thread
-                result = (forward if at_home else self.in_other_thread(forward))(*args, **kwargs)
+                in_main_thread = threading.get_ident() == self._thread
+                result = (forward if in_main_thread else self.in_other_thread(forward))(
+                    *args, **kwargs
+                )
             except BaseException as error:
                 self._unwind(error, path, inputs, depth)
                 raise
@@ -121,24 +124,24 @@ class Scopes:
         run.__wrapped__ = original  # type: ignore[attr-defined]  # models inspect its signature
         return run
 
-    def _unwind(self, error: BaseException, path: str, inputs: Any, depth: int) -> None:
-        """A program that fails leaves the layers inside it open, the culprit innermost."""
-        here = self.here
+    def _unwind(self, error: BaseException, path: str, inputs: object, depth: int) -> None:
+        """Record the failing layer, and leave the layers that a failed program left open."""
+        current = self.current
         if self.failure is None or self.failure.error is not error:
-            shapes = _shapes(inputs) if here.path == path else self._inputs.get(here.path, ())
-            self.failure = Failure(error, here.path, self.types.get(here.path, ""), shapes)
-        here.path = here.outer[depth]
-        del here.outer[depth:]
+            shapes = _shapes(inputs) if current.path == path else self._inputs.get(current.path, ())
+            self.failure = Failure(error, current.path, self.types.get(current.path, ""), shapes)
+        current.path = current.outer[depth]
+        del current.outer[depth:]
 
-    def within(self, path: str, call: Forward) -> Forward:
-        """Charges `call` to a layer without counting it as a call of that layer."""
+    def charge_to(self, path: str, call: Forward) -> Forward:
+        """Charge the work of `call` to a layer, without counting a call of that layer."""
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            outside, self.here.path = self.here.path, path
+        def run(*args: object, **kwargs: object) -> object:
+            outside, self.current.path = self.current.path, path
             try:
                 return call(*args, **kwargs)
             finally:
-                self.here.path = outside
+                self.current.path = outside
 
         return run
 
@@ -151,16 +154,16 @@ class Scopes:
             yield Module(path, name, parent, calls, inputs.get(path), outputs.get(path))
 
 
-def watch(scopes: Scopes, place: Place, forward: Forward | None) -> None:
-    """Shadow a module's forward, which unlike a hook also sees a direct call of it.
+def track_calls(scopes: Scopes, layer: NamedModule, forward: Forward | None) -> None:
+    """Wrap a module's forward. Unlike a hook, this also sees direct calls of `forward`.
 
-    Use it under `preserved`, which takes the shadow away again.
+    Use it in `preserve_state`, which removes the wrapper.
     """
-    path, _, module = place
+    path, _, module = layer
     state = vars(module)
     if forward:
-        state["forward"] = scopes.watched(path, forward, module.forward)
+        state["forward"] = scopes.wrap_forward(path, forward, module.forward)
     if internals.forward_hooks(module):  # pruning and weight norm do their work in a hook
-        state[internals.CALL_WITH_HOOKS] = scopes.within(
+        state[internals.CALL_WITH_HOOKS] = scopes.charge_to(
             path, getattr(module, internals.CALL_WITH_HOOKS)
         )

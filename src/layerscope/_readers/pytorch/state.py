@@ -1,43 +1,46 @@
-"""Runs a user's model without leaving a trace on it, or on torch."""
+"""Restores a user's model, and torch's settings, after the model has run."""
 
-import io
-import logging
 import random
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import nn
 
+from layerscope._base.silence import silence
 from layerscope._readers.pytorch import internals, nested
 
 MAX_COPIED_BYTES = 2**30
 """Parameters beyond this are not copied for safe keeping, as that would double the memory."""
 
+_Setting = tuple[Callable[[], object], Callable[[Any], object]]
 
-def _flag(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+
+def _attribute_accessors(owner: object, name: str) -> _Setting:
     return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
 
 
-_SETTINGS: Sequence[tuple[Callable[[], Any], Callable[[Any], Any]]] = (
+_SETTINGS: Sequence[_Setting] = (
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_num_threads, torch.set_num_threads),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-    _flag(torch.backends.cudnn, "enabled"),
-    _flag(torch.backends.cudnn, "benchmark"),
-    _flag(torch.backends.cudnn, "deterministic"),
-    _flag(torch.backends.mkldnn, "enabled"),
+    _attribute_accessors(torch.backends.cudnn, "enabled"),
+    _attribute_accessors(torch.backends.cudnn, "benchmark"),
+    _attribute_accessors(torch.backends.cudnn, "deterministic"),
+    _attribute_accessors(torch.backends.mkldnn, "enabled"),
     (random.getstate, random.setstate),
 )
 
 
 @contextmanager
-def preserve_state(module: Any, *, train: bool = False, copy_values: bool = True) -> Iterator[None]:
+def preserve_state(
+    module: nn.Module, *, train: bool = False, copy_values: bool = True
+) -> Iterator[None]:
     """Put `module` in eval or train mode, and afterwards undo whatever the block did to it.
 
     That covers attributes, hooks, training flags, lazy layers, buffers and parameters, and also
@@ -47,8 +50,8 @@ def preserve_state(module: Any, *, train: bool = False, copy_values: bool = True
     modules = list(module.modules())
     with ExitStack() as stack:
         stack.enter_context(preserved_globals())
-        stack.callback(_attributes_restorer(modules))
-        stack.callback(_tensors_restorer(modules, _at_risk(modules, copy_values)))
+        stack.callback(_snapshot_attributes(modules))
+        stack.callback(_snapshot_tensors(modules, _tensors_to_back_up(modules, copy_values)))
         _replace_lazy_tensors(modules)
         _set_mode(modules, train)
         yield
@@ -74,7 +77,7 @@ def preserved_globals() -> Iterator[None]:
 
 
 @contextmanager
-def gradients_kept(tensors: Sequence[Any]) -> Iterator[None]:
+def preserve_gradients(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """Set the tensors' gradients aside, so that a backward pass in the block adds to none."""
     saved = [(tensor, tensor.grad) for tensor in tensors if tensor.is_leaf]
     for tensor, _ in saved:
@@ -87,29 +90,21 @@ def gradients_kept(tensors: Sequence[Any]) -> Iterator[None]:
 
 
 def reseed() -> None:
-    """Give every process the same random numbers from here. Use it under `preserved_globals`."""
+    """Seed the generators in the same way in every process. Use it in `preserved_globals`."""
     torch.default_generator.manual_seed(0)
     random.seed(0)
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed(0)
 
 
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Drop warnings, log lines and prints, which would get mixed into a report."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(disabled)
+quiet = silence
 
 
-def _attributes_restorer(modules: Sequence[Any]) -> Callable[[], None]:
+def _snapshot_attributes(modules: Sequence[nn.Module]) -> Callable[[], None]:
     saved = [(module, type(module), vars(module).copy()) for module in modules]
-    restore_members = nested.restorer([value for *_, state in saved for value in state.values()])
+    restore_members = nested.snapshot_containers(
+        [value for *_, state in saved for value in state.values()]
+    )
     scripted = [
         (module, internals.script_attributes(module))
         for module in modules
@@ -130,26 +125,26 @@ def _attributes_restorer(modules: Sequence[Any]) -> Callable[[], None]:
     return restore
 
 
-def _own_tensors(modules: Sequence[Any]) -> list[Any]:
+def _registered_tensors(modules: Sequence[nn.Module]) -> list[torch.Tensor]:
     found = [
         tensor
         for module in modules
         for table in internals.tensor_tables(module)
         for _, tensor in table.items()
     ]
-    return [t for t in found if t is not None and not torch.nn.parameter.is_lazy(t)]
+    return [t for t in found if t is not None and not nn.parameter.is_lazy(t)]
 
 
-def _at_risk(modules: Sequence[Any], copy_values: bool) -> list[Any]:
-    """The tensors whose values are to be copied, the likeliest to be written first."""
+def _tensors_to_back_up(modules: Sequence[nn.Module], copy_values: bool) -> list[torch.Tensor]:
+    """Choose the tensors to copy, starting with those most likely to be written."""
     # Some layers write to their weights on a change of mode: LoRA merges them in eval().
-    switching = [m for m in modules[1:] if type(m).train is not torch.nn.Module.train]
+    switching = [m for m in modules[1:] if type(m).train is not nn.Module.train]
     switching = [m for m in switching if not hasattr(m, "config")]  # a whole Hugging Face model
-    tensors = _own_tensors([inner for module in switching for inner in module.modules()])
+    tensors = _registered_tensors([inner for module in switching for inner in module.modules()])
     if copy_values:
         plain = [v for m in modules for v in vars(m).values() if type(v) is torch.Tensor]
-        owned = _own_tensors(modules) + plain
-        tensors += sorted(owned, key=lambda t: (isinstance(t, torch.nn.Parameter), t.numel()))
+        owned = _registered_tensors(modules) + plain
+        tensors += sorted(owned, key=lambda t: (isinstance(t, nn.Parameter), t.numel()))
     chosen, room = {}, MAX_COPIED_BYTES
     for tensor in tensors:
         if _is_dense(tensor) and id(tensor) not in chosen and tensor.nbytes <= room:
@@ -158,14 +153,16 @@ def _at_risk(modules: Sequence[Any], copy_values: bool) -> list[Any]:
     return list(chosen.values())
 
 
-def _is_dense(tensor: Any) -> bool:
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+def _is_dense(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
     return plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
-def _tensors_restorer(modules: Sequence[Any], copied: Sequence[Any]) -> Callable[[], None]:
-    """Undoes `tensor.data = ...` and `requires_grad_()` anywhere, and writes to the `copied`."""
-    saved = [(tensor, tensor.data, tensor.requires_grad) for tensor in _own_tensors(modules)]
+def _snapshot_tensors(
+    modules: Sequence[nn.Module], copied: Sequence[torch.Tensor]
+) -> Callable[[], None]:
+    """Return a function that undoes `.data = ...`, `requires_grad_()` and writes to `copied`."""
+    saved = [(tensor, tensor.data, tensor.requires_grad) for tensor in _registered_tensors(modules)]
     values = [(tensor.data, tensor.data.to("cpu", copy=True)) for tensor in copied]
 
     def restore() -> None:
@@ -182,19 +179,19 @@ def _tensors_restorer(modules: Sequence[Any], copied: Sequence[Any]) -> Callable
     return restore
 
 
-def _replace_lazy_tensors(modules: Sequence[Any]) -> None:
-    """A lazy tensor is filled in place on the first call, so the layer gets a spare to fill."""
+def _replace_lazy_tensors(modules: Sequence[nn.Module]) -> None:
+    """Give each lazy layer new tensors, because the first call fills them in place."""
     for module in modules:
         if internals.is_lazy_module(module):
             for table in internals.tensor_tables(module):
                 for name, tensor in table.items():
-                    if torch.nn.parameter.is_lazy(tensor):
+                    if nn.parameter.is_lazy(tensor):
                         table[name] = type(tensor)(
                             tensor.requires_grad, device=tensor.device, dtype=tensor.dtype
                         )
 
 
-def _set_mode(modules: Sequence[Any], train: bool) -> None:
+def _set_mode(modules: Sequence[nn.Module], train: bool) -> None:
     # A frozen script has no flag, and an exported module refuses: their mode is built in.
     if any(getattr(module, "training", train) != train for module in modules):
         with suppress(NotImplementedError):

@@ -1,14 +1,15 @@
-"""One recorded run of a model: its forward pass, and the backward pass or a decoding step."""
+"""Records one call of a model: the forward pass, then the backward pass or a decoding step."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
+from torch import nn
 
 from layerscope._base.errors import LayerscopeError, describe
+from layerscope._base.silence import silence
 from layerscope._readers.pytorch import (
     calls,
     decoding,
@@ -18,24 +19,24 @@ from layerscope._readers.pytorch import (
     shape_only,
     weights,
 )
-from layerscope._readers.pytorch.calls import Call
-from layerscope._readers.pytorch.recorder import UNHELD, Recorder, without_leftovers
-from layerscope._readers.pytorch.scopes import Place, Scopes, places, watch
-from layerscope._readers.pytorch.state import gradients_kept, preserve_state, quiet, reseed
+from layerscope._readers.pytorch.calls import ModelCall
+from layerscope._readers.pytorch.recorder import UNOWNED_PREFIX, Recorder, drop_unused_outputs
+from layerscope._readers.pytorch.scopes import NamedModule, Scopes, list_modules, track_calls
+from layerscope._readers.pytorch.state import preserve_gradients, preserve_state, reseed
 from layerscope._records import Backward, Graph, Op, Tensor
 from layerscope._request import Loaded
 
-_STRAYS = (
+_UNREGISTERED = (
     "The model uses {:,} parameters that none of its modules holds, so they are not in its totals. "
     "Make layers in __init__, and keep them in an nn.ModuleList and not in a plain list."
 )
 
 
 class ForwardError(LayerscopeError):
-    """The model itself raised."""
+    """The model's own code raised an exception."""
 
 
-def module_of(loaded: Loaded) -> Any:
+def module_of(loaded: Loaded) -> nn.Module:
     if loaded.module is None:
         raise LayerscopeError(
             f"{loaded.name} can't be opened as TorchScript, so it can be timed but not counted. "
@@ -44,12 +45,12 @@ def module_of(loaded: Loaded) -> Any:
     return loaded.module
 
 
-def is_on_meta(module: Any) -> bool:
-    return any(one.tensor.is_meta for one in weights.held(places(module)))
+def is_on_meta(module: nn.Module) -> bool:
+    return any(weight.tensor.is_meta for weight in weights.module_tensors(list_modules(module)))
 
 
-def is_watched(layers: Sequence[Place]) -> bool:
-    """Whether something would look at the values unseen: a user's own hook, or a script."""
+def has_untraceable_readers(layers: Sequence[NamedModule]) -> bool:
+    """Return whether a user's hook or a script could read values without any operator."""
     hooks = internals.global_forward_hooks()
     scripts: set[str | None] = set()
     for path, parent, module in layers:
@@ -62,139 +63,150 @@ def is_watched(layers: Sequence[Place]) -> bool:
     return bool(homes - {"torch", "transformers"})
 
 
-def progress(module: Any, call: Call) -> float:
-    """How many operators run on these inputs before one rejects them; infinity if none does."""
+def count_accepted_ops(module: nn.Module, call: ModelCall) -> float:
+    """Count the operators that run before one rejects the inputs. Infinity means none does."""
     on_meta = is_on_meta(module)
-    if on_meta or not is_watched(places(module)):
+    if on_meta or not has_untraceable_readers(list_modules(module)):
         try:
-            return _progress(Run(module, shape_only=True), call)
+            return _count_until_error(Tracer(module, shape_only=True), call)
         except shape_only.NeedsValues as error:
             if not error.__cause__:
                 return math.inf
             if on_meta:
                 return 0
-    return _progress(Run(module, shape_only=False), calls.filled(module, call))
+    return _count_until_error(
+        Tracer(module, shape_only=False), calls.fill_meta_inputs(module, call)
+    )
 
 
-def _progress(run: "Run", call: Call) -> float:
+def _count_until_error(tracer: "Tracer", call: ModelCall) -> float:
     try:
-        run.graph(call, decode=False)
+        tracer.graph(call, decode=False)
     except ForwardError as error:
-        if not isinstance(
-            error.__cause__, shape_only.UnseenError
-        ):  # which is no fault of the inputs
-            return len(run.recorder.ops)
+        if not isinstance(error.__cause__, shape_only.UntracedOperatorError):
+            return len(tracer.recorder.ops)
     return math.inf
 
 
-def _stray_parameters(ops: Sequence[Op]) -> int:
-    """A layer that forward makes and drops only has its weights filled, which is a copy."""
+def _count_unregistered_parameters(ops: Sequence[Op]) -> int:
+    """Count the parameters that no module holds. Copies only initialise a temporary layer."""
     used = {
         tensor.name: math.prod(tensor.shape or ())
         for op in ops
         for tensor in op.inputs
-        if tensor.role == "weight" and tensor.name.startswith(UNHELD) and op.kind != "copy"
+        if tensor.role == "weight" and tensor.name.startswith(UNOWNED_PREFIX) and op.kind != "copy"
     }
     return sum(used.values())
 
 
-class Run:
-    """Used once. A `shape_only` run raises NeedsValues where shapes are not enough."""
+class Tracer:
+    """Records one call. With `shape_only`, it raises NeedsValues if shapes are not enough."""
 
     def __init__(
-        self, module: Any, *, shape_only: bool, train: bool = False, layers: Sequence[Place] = ()
+        self,
+        module: nn.Module,
+        *,
+        shape_only: bool,
+        train: bool = False,
+        layers: Sequence[NamedModule] = (),
     ) -> None:
         self.module, self.shape_only, self.train = module, shape_only, train
-        self.layers = layers or places(module)
-        self._originals: list[Any] = []
+        self.layers = layers or list_modules(module)
+        self._originals: list[torch.Tensor] = []
         self.scopes = Scopes(self.layers)
         self.recorder = Recorder(self.scopes, shape_only=shape_only)
 
-    def graph(self, call: Call, *, values: bool = False, decode: bool = True) -> Graph:
-        with self._prepared(call):
-            if any(map(internals.is_lazy_module, (place.module for place in self.layers))):
-                self._initialise(call)
-            held = weights.held(self.layers)
-            listed = weights.listed(held, self.layers, values=values)
-            self._originals = [one.tensor for one in held]
-            self._stand_in(held)
+    def graph(self, call: ModelCall, *, values: bool = False, decode: bool = True) -> Graph:
+        with self._instrument_model(call):
+            if any(map(internals.is_lazy_module, (layer.module for layer in self.layers))):
+                self._initialize_lazy_layers(call)
+            tensors = weights.module_tensors(self.layers)
+            listed = weights.weight_records(tensors, self.layers, values=values)
+            self._originals = [weight.tensor for weight in tensors]
+            self._substitute_weights(tensors)
             graph = replace(self._forward(call), weights=listed)
             if decode and not self.train:
-                graph = decoding.with_step(graph, self.module, self._inputs(call), self.recorder)
+                graph = decoding.add_decode_step(
+                    graph, self.module, self._copy_inputs(call), self.recorder
+                )
         return graph
 
     @contextmanager
-    def _prepared(self, call: Call) -> Iterator[None]:
+    def _instrument_model(self, call: ModelCall) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(quiet())
+            stack.enter_context(silence())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(
                 preserve_state(self.module, train=self.train, copy_values=not self.shape_only)
             )
-            stack.callback(nested.restorer([*call.args, *call.kwargs.values()]))
-            stack.enter_context(internals.interpreted())
+            stack.callback(nested.snapshot_containers([*call.args, *call.kwargs.values()]))
+            stack.enter_context(internals.disable_fusion())
             stack.callback(self.recorder.close)
             torch.set_grad_enabled(self.train)
             torch.backends.mha.set_fastpath_enabled(False)  # it would hide the layers inside
             reseed()
-            for place in self.layers:
-                watch(self.scopes, place, programs.forward_of(place, self.scopes))
+            for layer in self.layers:
+                track_calls(self.scopes, layer, programs.traceable_forward(layer, self.scopes))
             yield
 
-    def _initialise(self, call: Call) -> None:
-        """A lazy layer makes its weights on the first call, which is no part of its cost."""
-        inputs = self._inputs(call)
+    def _initialize_lazy_layers(self, call: ModelCall) -> None:
+        """Call the model once, so that creating lazy weights is not counted as its work."""
+        inputs = self._copy_inputs(call)
         with torch.no_grad(), self.recorder.recording():
             self._call(inputs)
         self.scopes.reset()
         self.recorder.forget_tensors()
 
-    def _stand_in(self, held: Sequence[weights.Held]) -> None:
-        """Replace the tensors that are on no device, and those that would receive a gradient."""
-        spares = {
-            id(one.tensor): self._spare(one)
-            for one in held
-            if one.tensor.is_meta or (self.train and one.tensor.requires_grad)
+    def _substitute_weights(self, tensors: Sequence[weights.ModuleTensor]) -> None:
+        """Replace the meta tensors, and the tensors that would receive a gradient."""
+        substitutes = {
+            id(weight.tensor): self._make_substitute(weight)
+            for weight in tensors
+            if weight.tensor.is_meta or (self.train and weight.tensor.requires_grad)
         }
-        for place in self.layers if spares else ():
-            for table in internals.tensor_tables(place.module):
+        for layer in self.layers if substitutes else ():
+            for table in internals.tensor_tables(layer.module):
                 for name, tensor in list(table.items()):
-                    if id(tensor) in spares:
-                        table[name] = spares[id(tensor)]
+                    if id(tensor) in substitutes:
+                        table[name] = substitutes[id(tensor)]
         self.scopes.weight_names = {
-            id(spares.get(id(one.tensor), one.tensor)): one.name for one in held
+            id(substitutes.get(id(weight.tensor), weight.tensor)): weight.name for weight in tensors
         }
 
-    def _spare(self, one: weights.Held) -> Any:
-        tensor = one.tensor
+    def _make_substitute(self, weight: weights.ModuleTensor) -> torch.Tensor:
+        tensor = weight.tensor
         if self.shape_only:
-            spare = shape_only.like(tensor)
+            substitute = shape_only.tensor_like(tensor)
         else:
-            spare = weights.made_up(one) if tensor.is_meta else tensor.detach()
-        return spare if one.buffer else internals.as_parameter(spare, tensor.requires_grad)
+            substitute = weights.random_values(weight) if tensor.is_meta else tensor.detach()
+        return (
+            substitute
+            if weight.buffer
+            else internals.as_parameter(substitute, tensor.requires_grad)
+        )
 
-    def _inputs(self, call: Call) -> Call:
-        """Integers and masks keep their values, since models often look at them."""
+    def _copy_inputs(self, call: ModelCall) -> ModelCall:
+        """Copy the call's tensors. Integers and masks keep their values, as models read them."""
 
-        def own(tensor: Any) -> Any:
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
             if self.shape_only and (tensor.is_meta or tensor.is_floating_point()):
-                fresh = shape_only.like(tensor, device)
+                fresh = shape_only.tensor_like(tensor, device)
             elif tensor.is_inference():
                 fresh = tensor.clone()
             else:
                 fresh = tensor.detach()
             return made.setdefault(id(tensor), fresh.requires_grad_(tensor.requires_grad))
 
-        made: dict[int, Any] = {}
-        device = calls.home(self.module)[0]
-        return Call(*nested.map_tensors(own, tuple(call)))
+        made: dict[int, torch.Tensor] = {}
+        device = calls.input_device_and_dtype(self.module)[0]
+        return ModelCall(*nested.map_tensors(copy, tuple(call)))
 
-    def _forward(self, given: Call) -> Graph:
-        call, recorder = self._inputs(given), self.recorder
+    def _forward(self, given: ModelCall) -> Graph:
+        call, recorder = self._copy_inputs(given), self.recorder
         named = {id(t): (name, t) for name, t in reversed(calls.named_inputs(self.module, call))}
         inputs = [recorder.declare(t, name, "activation") for name, t in named.values()][::-1]
         saved: list[Tensor] = []
-        with recorder.recording() as ops, self._saving(saved):
+        with recorder.recording() as ops, self._record_saved_tensors(saved):
             result = self._call(call)
         outputs = tuple(map(recorder.record_of, nested.tensors(result)))
         modules = tuple(self.scopes.modules())  # before a checkpointed layer runs again
@@ -205,14 +217,18 @@ class Run:
             backward = Backward(
                 self._backward(result), tuple(t for n, t in made.items() if n in kept)
             )
-        kept_ops = without_leftovers(ops, outputs)
+        kept_ops = drop_unused_outputs(ops, outputs)
         graph = Graph("", "pytorch", kept_ops, tuple(inputs), outputs, (), modules, backward)
-        strays = _stray_parameters(kept_ops)
-        return replace(graph, warnings=(_STRAYS.format(strays),)) if strays else graph
+        unregistered = _count_unregistered_parameters(kept_ops)
+        return (
+            replace(graph, warnings=(_UNREGISTERED.format(unregistered),))
+            if unregistered
+            else graph
+        )
 
     @contextmanager
-    def _saving(self, saved: list[Tensor]) -> Iterator[None]:
-        def pack(tensor: Any) -> Any:
+    def _record_saved_tensors(self, saved: list[Tensor]) -> Iterator[None]:
+        def pack(tensor: torch.Tensor) -> torch.Tensor:
             saved.append(self.recorder.record_of(tensor))
             return tensor.detach()
 
@@ -221,12 +237,12 @@ class Run:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t))
             yield
 
-    def _backward(self, result: Any) -> tuple[Any, ...]:
-        """From the model's own loss if it returns one, and otherwise from all of its outputs."""
+    def _backward(self, result: object) -> tuple[Op, ...]:
+        """Record the backward pass from the model's loss, or else from all of its outputs."""
         loss = result.get("loss") if isinstance(result, dict) else None
         roots = [t for t in nested.tensors(result if loss is None else loss) if t.requires_grad]
         with (
-            gradients_kept(self._originals + self.recorder.strangers),
+            preserve_gradients(self._originals + self.recorder.unowned_leaves),
             self.recorder.recording() as ops,
         ):
             try:
@@ -237,21 +253,21 @@ class Run:
                 ) from error
         return tuple(ops)
 
-    def _call(self, call: Call) -> Any:
+    def _call(self, call: ModelCall) -> object:
         try:
             return self.module(*call.args, **call.kwargs)
         except LayerscopeError:
             raise
         except (Exception, SystemExit) as error:
-            raise ForwardError(self._explained(error, call)) from error
+            raise ForwardError(self._explain_failure(error, call)) from error
 
-    def _explained(self, error: BaseException, call: Call) -> str:
+    def _explain_failure(self, error: BaseException, call: ModelCall) -> str:
         failure, where = self.scopes.failure, "The model"
         if failure and failure.path:
             shapes = ", ".join(calls.shape_text(s) for s in failure.input_shapes if s is not None)
             where = f"The layer {failure.path} ({failure.type})" + (shapes and f", given {shapes},")
-        cause = programs.cause(error, self.recorder.error).rstrip(".")
-        given = calls.described(self.module, call, dtypes=True) or "none"
+        cause = programs.describe_cause(error, self.recorder.error).rstrip(".")
+        given = calls.describe_inputs(self.module, call, dtypes=True) or "none"
         mode = " in training mode" if self.train else ""
         return (
             f"{where} raised {cause}. The model's inputs were {given}. Give shapes and types that "

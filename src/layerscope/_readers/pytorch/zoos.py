@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import nn
 
 from layerscope._base.errors import LayerscopeError, describe, require
 from layerscope._readers.pytorch.state import preserved_globals, reseed
@@ -15,8 +16,8 @@ from layerscope._request import InputSpec, Source
 _DETECTOR_SIDES = {"ssd300": 300, "320": 320}
 
 
-def construct(make: Callable[[], Any], name: str, *, weights: bool) -> Any:
-    """Call a constructor under a fixed seed; on the meta device, if no `weights` are needed."""
+def construct(make: Callable[[], nn.Module], name: str, *, weights: bool) -> nn.Module:
+    """Call a constructor with a fixed seed. Use the meta device if `weights` is false."""
     if not weights:
         # Some constructors read the values that they compute, and so need a real device.
         with suppress(Exception), preserved_globals(), torch.device("meta"):
@@ -39,7 +40,7 @@ def construct(make: Callable[[], Any], name: str, *, weights: bool) -> Any:
 
 
 def suggestions(name: str, known: Iterable[str]) -> str:
-    """A sentence with a space after it, or nothing where no known name is near."""
+    """Return "Did you mean ...? ", or an empty text if no known name is close."""
     by_key = {other.lower(): other for other in known}
     key = name.lower().replace("-", "_")
     near = difflib.get_close_matches(key, by_key, 3, 0.7)
@@ -47,7 +48,7 @@ def suggestions(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {' or '.join(by_key[other] for other in near)}? " if near else ""
 
 
-def torchvision(name: str, source: Source, *, weights: bool) -> Any:
+def build_torchvision(name: str, source: Source, *, weights: bool) -> nn.Module:
     models = require("torchvision", "torchvision").models
     try:
         builder = models.get_model_builder(name)
@@ -56,7 +57,7 @@ def torchvision(name: str, source: Source, *, weights: bool) -> Any:
             f"torchvision has no model called {name}. {suggestions(name, models.list_models())}"
             "torchvision.models.list_models() has all the names."
         ) from None
-    options: dict[str, Any] = {"weights": "DEFAULT" if source.pretrained else None}
+    options: dict[str, object] = {"weights": "DEFAULT" if source.pretrained else None}
     parameters = inspect.signature(builder).parameters
     if "weights_backbone" in parameters:
         options["weights_backbone"] = None
@@ -68,8 +69,8 @@ def torchvision(name: str, source: Source, *, weights: bool) -> Any:
     return construct(lambda: builder(**options), f"torchvision:{name}", weights=weights)
 
 
-def torchvision_inputs(name: str, module: Any) -> tuple[InputSpec, ...]:
-    """The size at which torchvision evaluates the model's first published weights."""
+def torchvision_inputs(name: str, module: nn.Module) -> tuple[InputSpec, ...]:
+    """Return inputs of the size at which torchvision evaluates the model's first weights."""
     models = require("torchvision", "torchvision").models
     family = models.get_model_builder(name).__module__.split(".")[2]
     if family == "detection":
@@ -77,14 +78,14 @@ def torchvision_inputs(name: str, module: Any) -> tuple[InputSpec, ...]:
         return (InputSpec(items=(InputSpec((3, side, side)),)),)
     if family == "optical_flow":
         return (InputSpec((1, 3, 520, 960)),) * 2
-    preset: Mapping[str, Any] = next(iter(models.get_model_weights(name))).transforms.keywords
+    preset = next(iter(models.get_model_weights(name))).transforms.keywords
     size = getattr(module, "image_size", None) or preset.get("crop_size") or preset["resize_size"]
     sides = (size, size) if isinstance(size, int) else tuple(size)
     frames = (16,) if family == "video" else ()
     return (InputSpec((1, 3, *frames, *sides)),)
 
 
-def timm(name: str, source: Source, *, weights: bool) -> Any:
+def build_timm(name: str, source: Source, *, weights: bool) -> nn.Module:
     library = require("timm", "timm")
     if ":" not in name and not library.is_model(name):
         raise LayerscopeError(
@@ -96,7 +97,7 @@ def timm(name: str, source: Source, *, weights: bool) -> Any:
     return construct(lambda: library.create_model(name, **options), f"timm:{name}", weights=weights)
 
 
-def timm_inputs(module: Any, arguments: Mapping[str, Any]) -> tuple[InputSpec, ...]:
+def timm_inputs(module: nn.Module, arguments: Mapping[str, Any]) -> tuple[InputSpec, ...]:
     channels, *sides = module.pretrained_cfg.get("input_size", (3, 224, 224))
     size = arguments.get("img_size") or sides
     sides = (size, size) if isinstance(size, int) else size
