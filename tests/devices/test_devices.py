@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from layerscope._devices import connect, uploads
-from layerscope._devices.facts import heat_of, temperatures, throttling
+from layerscope._devices.facts import format_temperatures, parse_heat, warn_of_throttling
 from layerscope._devices.workspace import Workspace
 from tests.devices.parts import job_for, run_folders, run_of, script, stand_in
 
@@ -97,9 +97,9 @@ def zones(**readings):
     ],
 )
 def test_the_temperature_is_the_processor_s_hottest(found, shown):
-    heat = heat_of(found)
-    assert temperatures(heat, heat).get("temperature after") == shown
-    assert not throttling(heat, heat)
+    heat = parse_heat(found)
+    assert format_temperatures(heat, heat).get("temperature after") == shown
+    assert not warn_of_throttling(heat, heat)
 
 
 @pytest.mark.parametrize(
@@ -115,5 +115,5 @@ def test_the_temperature_is_the_processor_s_hottest(found, shown):
     ],
 )
 def test_signs_of_throttling(after, sign):
-    warnings = throttling(heat_of({LIMIT: "2400000"}), heat_of(after))
+    warnings = warn_of_throttling(parse_heat({LIMIT: "2400000"}), parse_heat(after))
     assert [sign in warning for warning in warnings] == ([True] if sign else [])

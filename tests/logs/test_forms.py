@@ -191,9 +191,9 @@ def test_a_pipe(tmp_path):
     [
         (b"", "is empty"),
         (b" \r\n\r\n", "is empty"),
-        (b"Epoch 1: loss 0.25, 12.5ms a step\nTotal time: 3 s\n", "is no timing log"),
-        (b'[{"name": "a"}]', "is no timing log"),
-        (b"[" * 100_000, "is no timing log"),
+        (b"Epoch 1: loss 0.25, 12.5ms a step\nTotal time: 3 s\n", "is not a timing log"),
+        (b'[{"name": "a"}]', "is not a timing log"),
+        (b"[" * 100_000, "is not a timing log"),
         (bytes(range(256)) * 8, "is binary data"),
         (bytes(4096), "is binary data"),
         (b"\x1f\x8b\x08\x00abc", "compressed with gzip"),
@@ -237,5 +237,5 @@ def test_a_huge_log_is_told_from_other_text_by_a_clue(name):
 def test_a_log_at_the_end_of_much_other_text():
     chatter = "compiling a source file, with no word of any model\n" * 10_000
     assert result(chatter + sample("mnn_profile.log")) == result(sample("mnn_profile.log"))
-    with pytest.raises(LayerscopeError, match="is no timing log"):
+    with pytest.raises(LayerscopeError, match="is not a timing log"):
         parse_text(chatter * 20, "log")

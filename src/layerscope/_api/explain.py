@@ -1,7 +1,7 @@
 import os
 import re
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Unpack
 
 from layerscope._analysis.chips import parse_precision
 from layerscope._analysis.kernels import add_logged_costs, sum_kernel_macs
@@ -25,8 +25,8 @@ _RKNN1_PRECISION = (
 def explain(
     log: PathLike,
     *,
-    model: Any = None,
-    input: Any = None,
+    model: object = None,
+    input: object = None,
     chip: PathLike | None = None,
     precision: str | None = None,
     macs: int | float | str | None = None,
@@ -36,11 +36,11 @@ def explain(
     """Read a vendor tool's timing log, rank its kernels and say what to change.
 
     `log` is a path, or "-" for standard input. `model` and `input` are as for `summary`; they
-    join the rows to layers. `chip`, `precision` and `macs` (64e9 or "64G") supply what the log
+    match the rows to layers. `chip`, `precision` and `macs` (64e9 or "64G") supply what the log
     lacks for the fastest possible time. `top` is how many of the slowest kernels are printed.
     """
     view = check_view(View(top=top), timed=True)
-    peaks, total_macs = parse_chip(chip, precision), _count(macs)
+    peaks, total_macs = parse_chip(chip, precision), _parse_macs(macs)
     if not isinstance(log, str | os.PathLike):
         raise LayerscopeError('Give the log as a path, or as "-" for standard input.')
     source = Source.of(model, input, options)
@@ -59,14 +59,14 @@ def explain(
 
         loaded = _readers.load(source, run=False)
         graph = _readers.read(loaded)
-        report = _with_model(replace(report, models=(analyse(graph),)), graph, precision)
+        report = _match_model(replace(report, models=(analyse(graph),)), graph, precision)
     report = add_findings(
         report, graph=graph, loaded=loaded, chip=peaks, precision=precision, macs=total_macs
     )
-    return replace(report, notes=(*report.notes, *_questions(report, total_macs)))
+    return replace(report, notes=(*report.notes, *_ask_for_flags(report, total_macs)))
 
 
-def _count(macs: int | float | str | None) -> int | None:
+def _parse_macs(macs: int | float | str | None) -> int | None:
     if macs is None:
         return None
     text = re.sub(r"[_\s]|,(?=\d{3}\b)|macs?$", "", str(macs).lower())
@@ -80,33 +80,33 @@ def _count(macs: int | float | str | None) -> int | None:
     return round(value)
 
 
-def _with_model(report: Report, graph: Graph, precision: str | None) -> Report:
-    """In a log of several models, only a run of the model's own name can be its."""
+def _match_model(report: Report, graph: Graph, precision: str | None) -> Report:
+    """Match each run to the model. In a log of several models, their names must agree."""
     from layerscope._analysis.matching.log_rows import match_log_rows
 
     several = len({run.model for run in report.runs}) > 1
 
     batches = {tensor.shape[0] for tensor in graph.inputs if tensor.shape}
 
-    def owned(run: Run) -> Run:
-        apart = f"{run.model} (log)" if run.model == graph.name else run.model
+    def match_run(run: Run) -> Run:
+        log_name = f"{run.model} (log)" if run.model == graph.name else run.model
         if (run.batch or 1) > 1 and run.batch not in batches:
             warning = (
                 f"The log ran a batch of {run.batch} and {graph.name} has another, so its MACs are "
                 "not used. Give the input that was timed with -i, or give --macs."
             )
-            return replace(run, model=apart, warnings=(*run.warnings, warning))
+            return replace(run, model=log_name, warnings=(*run.warnings, warning))
         if run.kernels:
             stated = replace(
-                run, model=apart, precision=parse_precision(precision) or run.precision
+                run, model=log_name, precision=parse_precision(precision) or run.precision
             )
             return replace(match_log_rows(add_logged_costs(stated), graph), precision=run.precision)
         if several and _stem(run.model) != _stem(graph.name):
             return run
-        note = f"The log has no rows to match, so it is taken on trust that it timed {graph.name}."
+        note = f"The log has no rows to match, so it is assumed to be of {graph.name}."
         return replace(run, model=graph.name, notes=(*run.notes, note))
 
-    report = replace(report, runs=tuple(map(owned, report.runs)))
+    report = replace(report, runs=tuple(map(match_run, report.runs)))
     if several and not any(map(report.model_of, report.runs)):
         warning = f"None of the log's models is called {graph.name}, so it is matched to none."
         return replace(report, warnings=(warning,))
@@ -117,8 +117,8 @@ def _stem(name: str) -> str:
     return re.sub(r"\.[a-z]\w*$|[-_]", "", re.split(r"[:/\\]", name.lower())[-1])
 
 
-def _questions(report: Report, macs: int | None) -> list[str]:
-    """Asks for the flags that would settle whether the time is normal."""
+def _ask_for_flags(report: Report, macs: int | None) -> list[str]:
+    """Ask for the flags that are needed to tell whether the time is normal."""
     runs = [run for run in report.runs if whole_us(run)]
     if len({run.model for run in runs}) != 1:
         return []

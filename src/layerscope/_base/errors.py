@@ -17,7 +17,7 @@ class RunError(LayerscopeError):
 
 
 def install_command(extra: str) -> str:
-    """The command that adds an extra. It names a path, as the project is on no package index."""
+    """Return the command that adds an extra. It names a path, as the project is on no index."""
     return f'pip install ".[{extra}]"'
 
 
@@ -42,7 +42,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def describe(error: BaseException, limit: int = 400) -> str:
-    """Somebody else's exception as one line, to be quoted inside a message of ours."""
+    """Format any exception as one line that can be quoted in a message."""
     text = " ".join(str(error).split())
     if not isinstance(error, LayerscopeError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def pause_gc() -> Iterator[None]:
-    """With torch loaded, one full collection takes longer than counting a whole network."""
+    """Turn the collector off. With torch loaded, one collection takes longer than a count."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Says what long work is doing. Silent unless the command line listens."""
+"""Reports the steps of long work. Nothing is shown unless the command line listens."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Figures as text. Prefixes are decimal throughout (1 MB is 1,000,000 bytes)."""
+"""Formats figures as text. Prefixes are decimal throughout (1 MB is 1,000,000 bytes)."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,23 +10,23 @@ def exact(value: int | None) -> str:
 
 
 def count(value: float | None) -> str:
-    """1814073344 is "1.81G"."""
-    return _scaled(value, ("", "K", "M", "G", "T", "P"), gap="")
+    """Format 1814073344 as "1.81G"."""
+    return _format(value, ("", "K", "M", "G", "T", "P"), gap="")
 
 
 def size(nbytes: float | None) -> str:
-    """3211264 is "3.21 MB"."""
-    return _scaled(nbytes, ("B", "kB", "MB", "GB", "TB", "PB"))
+    """Format 3211264 as "3.21 MB"."""
+    return _format(nbytes, ("B", "kB", "MB", "GB", "TB", "PB"))
 
 
 def duration(us: float | None) -> str:
-    """1520.0 is "1.52 ms"."""
-    return _scaled(us, ("µs", "ms", "s"))
+    """Format 1520.0 as "1.52 ms"."""
+    return _format(us, ("µs", "ms", "s"))
 
 
 def rate(value: float | None) -> str:
-    """A plain figure to three significant digits or more: 0.25, 81.5, 1,520."""
-    return _scaled(value, ("",), gap="")
+    """Format a plain figure with three significant digits or more: 0.25, 81.5, 1,520."""
+    return _format(value, ("",), gap="")
 
 
 def percent(share: float | None) -> str:
@@ -36,7 +36,7 @@ def percent(share: float | None) -> str:
 
 
 def plural(number: int, noun: str) -> str:
-    """Such as "1 layer" or "1,520 layers"."""
+    """Format a number and its noun, as in "1 layer" or "1,520 layers"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
@@ -52,8 +52,8 @@ def shapes(many: Iterable[Sequence[int] | None], most: int = 2) -> str:
     return ", ".join(texts[:most]) + more
 
 
-def _scaled(value: float | None, units: Sequence[str], gap: str = " ") -> str:
-    """Three significant digits, in the largest unit that leaves a whole part."""
+def _format(value: float | None, units: Sequence[str], gap: str = " ") -> str:
+    """Format three significant digits, in the largest unit that leaves a whole part."""
     if value is None:
         return UNKNOWN
     step = 0

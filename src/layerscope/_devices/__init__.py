@@ -1,4 +1,4 @@
-"""Places where a command can run: push, run, pull. Nothing here knows a runtime.
+"""Pushes files to a device, runs commands there and pulls files. Nothing here knows a runtime.
 
 Scripts are one line of POSIX shell, and use only what both toybox and busybox have.
 """
@@ -10,7 +10,7 @@ from layerscope._devices.ssh import Board
 
 
 def connect(name: str) -> Device:
-    """`name` is a valid `--device`."""
+    """Return the device that a valid `--device` names."""
     kind, _, address = name.partition(":")
     if kind == "adb":
         return Phone(address or None)

@@ -26,13 +26,13 @@ _REMEDIES = {
 
 
 def attached() -> dict[str, str]:
-    """The state of each serial that adb knows: "device" is ready."""
+    """Return the state of each serial that adb knows. The state "device" means ready."""
     if not shutil.which("adb"):
         raise RunError(NO_ADB)
-    reply, complaint = run_client(["adb", "devices"], SHORT_TIMEOUT_S)
+    reply, stderr = run_client(["adb", "devices"], SHORT_TIMEOUT_S)
     if reply.status:
         raise RunError(
-            f"adb devices failed{quote_output(complaint)}. Run adb kill-server and try again."
+            f"adb devices failed{quote_output(stderr)}. Run adb kill-server and try again."
         )
     rows = (line.partition("\t") for line in reply.text.splitlines())
     return {serial: state.partition(" (")[0].strip() for serial, _, state in rows if state}
@@ -45,7 +45,7 @@ def trouble(serial: str, state: str) -> str | None:
     return f"adb lists {serial} as {state}. {remedy or 'Wait until Android has started.'}"
 
 
-def _chosen(serial: str | None) -> str:
+def _choose_serial(serial: str | None) -> str:
     states = attached()
     if not states:
         raise RunError(NO_PHONE)
@@ -69,7 +69,7 @@ class Phone(Device):
     remedy = "Check the cable or the network, and that adb devices lists it."
 
     def __init__(self, serial: str | None) -> None:
-        serial = _chosen(serial or os.environ.get("ANDROID_SERIAL") or None)
+        serial = _choose_serial(serial or os.environ.get("ANDROID_SERIAL") or None)
         self.name = f"adb:{serial}"
         self._adb = ["adb", "-s", serial]
         self.client = [*self._adb, "shell"]
@@ -81,8 +81,8 @@ class Phone(Device):
     def pull(self, path: str, file: Path) -> None:
         self._copy(["pull", path, str(file.resolve())], f"read {path}", transfer_seconds(2**25))
 
-    def _copy(self, arguments: list[str], doing: str, seconds: float) -> None:
-        reply, complaint = run_client([*self._adb, *arguments], seconds)
+    def _copy(self, arguments: list[str], action: str, seconds: float) -> None:
+        reply, stderr = run_client([*self._adb, *arguments], seconds)
         if reply.status:
-            said = f"{reply.text} {complaint}"
-            raise self.failed(doing, said) if "remote" in said else self.lost(said)
+            output = f"{reply.text} {stderr}"
+            raise self.failed(action, output) if "remote" in output else self.lost(output)

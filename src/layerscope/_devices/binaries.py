@@ -1,4 +1,4 @@
-"""What a program needs of a device, read from its file."""
+"""Reads from a program's file what it needs on a device."""
 
 import mmap
 import re
@@ -35,7 +35,7 @@ class Elf(NamedTuple):
 
 
 def parse_elf(head: bytes) -> Elf | None:
-    """`head` is the start of a file. None if that is not an ELF binary."""
+    """Parse the start of a file, or return None if it is not an ELF binary."""
     if not head.startswith(b"\x7fELF"):
         return None
     code = int.from_bytes(head[18:20], "big" if head[5:6] == b"\2" else "little")
@@ -49,7 +49,7 @@ def read_head(file: Path) -> bytes:
 
 
 def find_incompatibility(program: Path, device: Device, abis: Iterable[str]) -> str | None:
-    """Why the program can't run on a device with these ABIs; None if nothing says so."""
+    """Return the reason why the program can't run on a device with these ABIs, if any."""
     head, abis = read_head(program), list(abis)
     if (elf := parse_elf(head)) is None:
         system = next((name for magic, name in _FOREIGN.items() if head.startswith(magic)), None)
@@ -63,7 +63,7 @@ def find_incompatibility(program: Path, device: Device, abis: Iterable[str]) -> 
 
 
 def list_program_files(program: Path) -> list[Path]:
-    """The program, then what it names among the files beside it, and what those name.
+    """List the program and the files beside it that it needs, directly or not.
 
     A binary brings shared libraries. A script also brings programs, such as the one that it wraps.
     """

@@ -1,4 +1,4 @@
-"""A shell at the far end of a command such as ssh."""
+"""Runs shell scripts on a device, through a client such as ssh or adb."""
 
 import os
 import re
@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from shlex import quote
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple, TypedDict, Unpack
 
 from layerscope._base.errors import RunError
 
-SHORT_TIMEOUT_S = 60.0  # for a command that has next to nothing to do
+SHORT_TIMEOUT_S = 60.0  # for a command that should answer at once
 _SLOWEST_BYTES_PER_S = 50_000
 
 # A login script may print too, and the clients' own exit statuses can't be told from a command's.
@@ -27,8 +27,15 @@ class TimedOut(RunError):
     pass
 
 
-class Full(RunError):
+class DeviceFullError(RunError):
     pass
+
+
+class Streams(TypedDict, total=False):
+    stdin: IO[bytes] | int
+    stdout: IO[bytes] | int
+    stderr: IO[bytes] | int
+    bufsize: int
 
 
 class Reply(NamedTuple):
@@ -50,13 +57,13 @@ class Device:
     is_remote = True
 
     def _command(self, script: str, held: str | None) -> list[str]:
-        """A shell that holds a folder as descriptor 9 outlasts a hang-up, so it can be found."""
+        """Build the client's command. The `held` folder marks the shell as one run's process."""
         if held:
             script = f"trap : HUP; {{ {script}; }} 9<{quote(held)}"
         return [*self.client, f"exec sh -c {quote(script)}"]
 
     def start(
-        self, script: str, held: str | None = None, **streams: Any
+        self, script: str, held: str | None = None, **streams: Unpack[Streams]
     ) -> "subprocess.Popen[bytes]":
         return _spawn(self._command(script, held), **streams)
 
@@ -68,20 +75,24 @@ class Device:
         stdin: IO[bytes] | None = None,
         held: str | None = None,
     ) -> Reply:
-        """The script's exit status and all that it printed. Only a failed link raises."""
+        """Run a script and return its exit status and output. Only a failed link raises."""
         framed = f"echo {_BEGIN}; ({script}) 2>&1; s=$?; echo; echo {_END} $s"
-        reply, complaint = run_client(self._command(framed, held), timeout, stdin)
+        reply, stderr = run_client(self._command(framed, held), timeout, stdin)
         if found := _FRAME.search(reply.output):
             return Reply(int(found[2]), found[1])
-        raise self.lost(complaint) if held or _BEGIN in reply.text else self.unreachable(complaint)
+        raise self.lost(stderr) if held or _BEGIN in reply.text else self.unreachable(stderr)
 
     def check(
-        self, script: str, doing: str, timeout: float = SHORT_TIMEOUT_S, **options: Any
+        self,
+        script: str,
+        action: str,
+        timeout: float = SHORT_TIMEOUT_S,
+        stdin: IO[bytes] | None = None,
     ) -> Reply:
-        """`run`, for a script that must succeed."""
-        reply = self.run(script, timeout, **options)
+        """Run a script that must succeed. `action` describes it in the error."""
+        reply = self.run(script, timeout, stdin=stdin)
         if reply.status:
-            raise self.failed(doing, reply.text)
+            raise self.failed(action, reply.text)
         return reply
 
     def push(self, file: Path, path: str) -> None:
@@ -93,28 +104,28 @@ class Device:
         reply = self.check(f"cat {quote(path)}", f"read {path}", transfer_seconds(2**25))
         file.write_bytes(reply.output)
 
-    def failed(self, doing: str, said: str) -> RunError:
-        if _FULL.search(said):
-            return Full(
-                f"Can't {doing}: {self.name} is full (no space left). Free some space there, or "
+    def failed(self, action: str, output: str) -> RunError:
+        if _FULL.search(output):
+            return DeviceFullError(
+                f"Can't {action}: {self.name} is full (no space left). Free some space there, or "
                 "set LAYERSCOPE_DEVICE_FOLDER to a folder on a larger disk of the device."
             )
         return RunError(
-            f"Can't {doing} on {self.name}{quote_output(said)}. "
+            f"Can't {action} on {self.name}{quote_output(output)}. "
             "LAYERSCOPE_DEVICE_FOLDER names another folder of the device to work in."
         )
 
-    def unreachable(self, said: str) -> RunError:
-        return RunError(f"Can't reach {self.name}{quote_output(said)}. {self.remedy}")
+    def unreachable(self, output: str) -> RunError:
+        return RunError(f"Can't reach {self.name}{quote_output(output)}. {self.remedy}")
 
-    def lost(self, said: str = "") -> RunError:
-        return RunError(f"The link to {self.name} was lost{quote_output(said)}. {self.remedy}")
+    def lost(self, output: str = "") -> RunError:
+        return RunError(f"The link to {self.name} was lost{quote_output(output)}. {self.remedy}")
 
 
 def run_client(
     command: Sequence[str], timeout: float, stdin: IO[bytes] | None = None
 ) -> tuple[Reply, str]:
-    """What a command on this machine answered, and what it wrote to standard error."""
+    """Run a command on this machine, and return its reply and its standard error."""
     # Files, since a server that the client leaves running would hold a pipe open.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         process = _spawn(command, stdin=stdin or subprocess.DEVNULL, stdout=output, stderr=errors)
@@ -126,14 +137,14 @@ def run_client(
                 "Check the device and its link."
             ) from None
         finally:
-            end(process)
+            kill_client(process)
         output.seek(0)
         errors.seek(0)
         return Reply(process.returncode, output.read()), errors.read().decode(errors="replace")
 
 
-def _spawn(command: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
-    """A client has its own session, so that after Ctrl-C it is still there to clean up."""
+def _spawn(command: Sequence[str], **streams: Unpack[Streams]) -> "subprocess.Popen[bytes]":
+    """Start a client in its own session, so that it can still clean up after Ctrl-C."""
     try:
         return subprocess.Popen(command, start_new_session=True, **streams)
     except OSError as error:
@@ -142,8 +153,8 @@ def _spawn(command: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
         ) from error
 
 
-def end(client: "subprocess.Popen[bytes]") -> None:
-    """Kills a client that is still running, and the rest of its session."""
+def kill_client(client: "subprocess.Popen[bytes]") -> None:
+    """Kill a client that is still running, and the rest of its session."""
     if client.poll() is None and sys.platform != "win32":
         with suppress(OSError):
             os.killpg(client.pid, signal.SIGKILL)
@@ -155,9 +166,9 @@ def transfer_seconds(size: int) -> float:
     return SHORT_TIMEOUT_S + size / _SLOWEST_BYTES_PER_S
 
 
-def quote_output(said: str, limit: int = 500) -> str:
-    """Another program's words in brackets, to follow a clause of ours; nothing if it had none."""
-    text = " ".join(said.split()).rstrip(".")
+def quote_output(output: str, limit: int = 500) -> str:
+    """Format a program's output, if it has any, in brackets for use in a message."""
+    text = " ".join(output.split()).rstrip(".")
     if len(text) > limit:
         text = f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
     return f" ({text})" if text else ""

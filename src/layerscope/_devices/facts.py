@@ -1,4 +1,4 @@
-"""What a device is, and how hot."""
+"""Reads a device's identity and temperature."""
 
 import re
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ _IDENTIFY = "; ".join(
         "grep -E '^(model name|Hardware|Features)' /proc/cpuinfo",
     ]
 )
-_SENSE = "; ".join(
+_READ_HEAT = "; ".join(
     [
         "grep -H . /sys/class/thermal/*/type /sys/class/thermal/*/temp "
         "/sys/class/thermal/*/cur_state /sys/devices/system/cpu/cpufreq/*/scaling_max_freq "
@@ -69,7 +69,7 @@ class Heat:
 
 
 def identify(device: Device) -> Identity:
-    found = _fields(device, _IDENTIFY)
+    found = _read_fields(device, _IDENTIFY)
     abis = found.get("abis") or found.get("abi") or found.get("machine", "")
     spans = re.findall(r"(\d+)(?:-(\d+))?", found.get("online", ""))
     cores = frozenset(n for low, high in spans for n in range(int(low), int(high or low) + 1))
@@ -85,19 +85,19 @@ def identify(device: Device) -> Identity:
     )
 
 
-def sense(device: Device) -> Heat:
-    return heat_of(_fields(device, _SENSE))
+def read_heat(device: Device) -> Heat:
+    return parse_heat(_read_fields(device, _READ_HEAT))
 
 
-def _fields(device: Device, script: str) -> dict[str, str]:
-    """Reads lines of `KEY: VALUE`. Whatever a device lacks, or won't show, is left out."""
+def _read_fields(device: Device, script: str) -> dict[str, str]:
+    """Read lines of `KEY: VALUE`. Whatever a device lacks, or won't show, is left out."""
     text = device.run(f"{{ {script}; }} 2>/dev/null").text.replace("\0", "")
     pairs = (line.replace("soc:firmware", "").partition(":") for line in text.splitlines())
     return {key.strip(): value.strip() for key, _, value in pairs if value.strip()}
 
 
-def heat_of(found: dict[str, str]) -> Heat:
-    """The hottest of the processor's sensors; failing those, the battery's."""
+def parse_heat(found: dict[str, str]) -> Heat:
+    """Take the hottest of the processor's sensors, or else the battery's."""
 
     def numbers(name: str, kind: str = "") -> dict[str, int]:
         return {
@@ -132,13 +132,13 @@ def _hottest(readings: Iterable[int]) -> float | None:
     return max((float(value) for value in degrees if 5 < value < 130), default=None)
 
 
-def temperatures(before: Heat, after: Heat) -> dict[str, str]:
+def format_temperatures(before: Heat, after: Heat) -> dict[str, str]:
     readings = {"temperature before": before, "temperature after": after}
     return {key: f"{h.celsius:.1f} °C{h.sensor}" for key, h in readings.items() if h.celsius}
 
 
-def throttling(before: Heat, after: Heat) -> list[str]:
-    """A warning, if there is cause for one."""
+def warn_of_throttling(before: Heat, after: Heat) -> list[str]:
+    """Return a warning if the device may have lowered its clocks during the run."""
     signs = list(dict.fromkeys(before.signs + after.signs))
     if any(limit < before.limits.get(key, 0) for key, limit in after.limits.items()):
         signs.append("its clock limit fell during the run")

@@ -1,4 +1,4 @@
-"""Files kept on a device between runs, in folders named after their content."""
+"""Keeps files on a device between runs, in folders named after their content."""
 
 import hashlib
 import os
@@ -8,13 +8,13 @@ from shlex import join, quote
 
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
-from layerscope._devices.device import Device, Full
+from layerscope._devices.device import Device, DeviceFullError
 
 KEPT = 8  # uploads that stay on a device, beside those in use
 
 
 def upload(device: Device, run_folder: str, named: Mapping[str, Path]) -> list[str]:
-    """The device's paths for files that belong in one folder, where they have these names."""
+    """Upload files into one folder, unless they are there already, and return their paths."""
     root, digest = PurePosixPath(run_folder).parent, _digest(named)
     kept = f"{root}/uploads/{digest}"
     paths = [f"{kept}/{name}" for name in named]
@@ -26,13 +26,13 @@ def upload(device: Device, run_folder: str, named: Mapping[str, Path]) -> list[s
     if device.run(" && ".join((claim, *whole))).status:
         try:
             _push(device, run_folder, named, kept, KEPT - 1)
-        except Full:
+        except DeviceFullError:
             _push(device, run_folder, named, kept, 0)
     return paths
 
 
 def name_uploads(files: Sequence[Path]) -> dict[str, Path]:
-    """Names that keep each file in its place around the first."""
+    """Name each file by its path from the first file's folder."""
     return {_name(file, files[0].parent): file for file in files}
 
 
@@ -53,7 +53,7 @@ def _digest(named: Mapping[str, Path]) -> str:
 
 
 def _push(device: Device, run_folder: str, named: Mapping[str, Path], kept: str, keep: int) -> None:
-    """Files gather in the run's folder and are then moved, so no part of an upload is ever kept."""
+    """Push the files to the run's folder and then move them, so no partial upload is kept."""
     partial = f"{run_folder}/partial"
     folders = {str(PurePosixPath(partial, name).parent) for name in named}
     prepare = f"rm -rf {join([partial, kept])}; {_evict(kept, keep)}; mkdir -p {join(folders)}"
@@ -66,7 +66,7 @@ def _push(device: Device, run_folder: str, named: Mapping[str, Path], kept: str,
 
 
 def _evict(kept: str, keep: int) -> str:
-    """A script that removes all but the `keep` latest uploads, sparing those that a run uses."""
+    """Return a script that removes all uploads but the `keep` latest and those in use."""
     folder = quote(str(PurePosixPath(kept).parent))
     return (
         f"mkdir -p {folder} && cd {folder} && for old in $(ls -t | tail -n +{keep + 1}); do "

@@ -1,4 +1,4 @@
-"""One run's folder on a device, and the promise that nothing of the run outlives it.
+"""One run's folder on a device. No file or process of the run is left when it ends.
 
 A guard on the device reads heartbeats from us. When its input ends or falls silent, it kills the
 run's processes and removes the folder. So the device cleans up after itself, whether we finish,
@@ -14,12 +14,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from shlex import join, quote
-from typing import Any
+from typing import Any, Unpack
 
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._devices import facts
 from layerscope._devices.binaries import find_incompatibility, list_program_files
-from layerscope._devices.device import Device, Reply, end, quote_output
+from layerscope._devices.device import Device, Reply, Streams, kill_client, quote_output
 from layerscope._devices.uploads import name_uploads, upload
 
 SILENCE_S = 30  # the guard acts after one to two such spans with no heartbeat
@@ -41,7 +41,7 @@ _SIGNALS = {
     6: "SIGABRT",
     7: "SIGBUS",
     8: "SIGFPE",
-    9: "SIGKILL, perhaps for want of memory",
+    9: "SIGKILL, perhaps because memory ran out",
     11: "SIGSEGV",
 }
 
@@ -96,7 +96,7 @@ class Workspace:
         return len(self.cores) or self.identity.usable_cores
 
     def send(self, named: Mapping[str, Path]) -> list[str]:
-        """The device's paths for the files, which are uploaded unless they are there already."""
+        """Upload the files unless they are there already, and return their paths on the device."""
         if self.device.is_remote:
             return upload(self.device, self.folder, named)
         paths = [Path(self.folder, "files", name) for name in named]
@@ -106,7 +106,7 @@ class Workspace:
         return list(map(str, paths))
 
     def install(self, program: Path) -> str:
-        """Sends a program with what it needs from beside it, and returns its path there."""
+        """Upload a program with the files that it needs, and return its path there."""
         if cause := find_incompatibility(program, self.device, self.identity.abis):
             raise RunError(
                 f"{program.name} can't run on {self.device.name}: {cause}. "
@@ -120,22 +120,22 @@ class Workspace:
         return path
 
     def put(self, file: Path) -> str:
-        """Copies a file into the run's folder, and returns its path there."""
+        """Copy a file into the run's folder, and return its path there."""
         path = f"{self.folder}/{file.name}"
         self.device.push(file, path)
         return path
 
-    def start(self, words: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
-        """The shell stays as the program's parent, to turn a crash into an exit status."""
+    def start(self, words: Sequence[str], **streams: Unpack[Streams]) -> "subprocess.Popen[bytes]":
+        """Start a program. The shell stays as its parent, to turn a crash into an exit status."""
         return self.device.start(f"{self._script(words)}; exit $?", held=self.folder, **streams)
 
     def run(self, words: Sequence[str], timeout: float) -> Reply:
         return self.device.run(f"{self._script(words)}; exit $?", timeout, held=self.folder)
 
     def _script(self, words: Sequence[str]) -> str:
-        """Libraries are looked for beside the program first."""
+        """Build the script that runs a program. Libraries beside the program are found first."""
         if self._heat is None:
-            self._heat = facts.sense(self.device)
+            self._heat = facts.read_heat(self.device)
         folder = posixpath.dirname(words[0])
         if not {":", ";", "$"}.isdisjoint(folder):  # the loader has no way to quote these
             folder = posixpath.relpath(folder, self.folder)
@@ -146,32 +146,32 @@ class Workspace:
             f"{join([*pin, *words])}"
         )
 
-    def failure(self, program: str, status: int, said: str) -> RunError:
-        """The error for a program that ended with `status`, having printed `said`."""
+    def failure(self, program: str, status: int, output: str) -> RunError:
+        """Return the error for a program that printed `output` and ended with `status`."""
         with suppress(subprocess.TimeoutExpired):
             self._guard.wait(0.2)
             return self.device.lost()
-        if "No space left" in said:
-            return self.device.failed(f"run {program}", said)
+        if "No space left" in output:
+            return self.device.failed(f"run {program}", output)
         how, remedy = f"failed with exit status {status}", "Check that it can run this model"
         if 128 < status < 160:
             how = f"crashed with {_SIGNALS.get(status - 128, f'signal {status - 128}')}"
-        if status in (126, 127) or "CANNOT LINK" in said:
+        if status in (126, 127) or "CANNOT LINK" in output:
             how = "can't be started"
             remedy = "Check that it is built for the device's ABI, with its libraries beside it"
-            if "taskset" in said and "not found" in said:
+            if "taskset" in output and "not found" in output:
                 remedy = "Install taskset on the device, or leave --cores out"
-        return RunError(f"{program} on {self.device.name} {how}{quote_output(said)}. {remedy}.")
+        return RunError(f"{program} on {self.device.name} {how}{quote_output(output)}. {remedy}.")
 
     def with_conditions(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Adds to a Run's fields what the device is, and its heat at the first command and now."""
+        """Add the device's identity, and its temperature before and after, to a Run's fields."""
         environment, warnings = self.identity.environment(), []
         if self.cores:
             environment["cores"] = ",".join(map(str, self.cores))
         with suppress(RunError):  # a measurement that is complete stands without this
-            now = facts.sense(self.device)
-            environment |= facts.temperatures(self._heat or now, now)
-            warnings = facts.throttling(self._heat or now, now)
+            now = facts.read_heat(self.device)
+            environment |= facts.format_temperatures(self._heat or now, now)
+            warnings = facts.warn_of_throttling(self._heat or now, now)
         environment |= fields.get("environment", {})
         warnings += fields.get("warnings", ())
         return {**fields, "environment": environment, "warnings": warnings}
@@ -184,4 +184,4 @@ class Workspace:
             with suppress(subprocess.TimeoutExpired):
                 self._guard.wait(_CLEANING_S)
         finally:
-            end(self._guard)
+            kill_client(self._guard)

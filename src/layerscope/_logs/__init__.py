@@ -1,4 +1,4 @@
-"""Vendors' timing logs as runs. A format is one file with `sniff` and `parse`, and a line here."""
+"""Reads vendors' timing logs. A format is a file with `sniff` and `parse`, and a line here."""
 
 from contextlib import suppress
 from dataclasses import astuple
@@ -20,8 +20,7 @@ from layerscope._logs import (
     trtexec,
 )
 from layerscope._logs.source import UnreadableError, read_log_text
-from layerscope._logs.tables import UNREAD
-from layerscope._logs.text import Log, plain, seems_wrapped, unwrap_candidates, without_prefixes
+from layerscope._logs.text import Log, clean_text, seems_wrapped, strip_prefixes, unwrap_candidates
 from layerscope._records import Run, Traits
 
 FORMATS = {
@@ -49,7 +48,7 @@ def find_tool_traits(runtime: str) -> Traits:
 
 
 def read_log(path: PathLike) -> tuple[Run, ...]:
-    """The runs in a file or a pipe, or on standard input if `path` is "-"."""
+    """Read the runs in a file or a pipe, or on standard input if `path` is "-"."""
     name = "standard input" if str(path) == "-" else Path(path).name
     try:
         text = read_log_text(path)
@@ -59,15 +58,15 @@ def read_log(path: PathLike) -> tuple[Run, ...]:
 
 
 def parse_text(text: str, name: str) -> tuple[Run, ...]:
-    """The runs in a log, at least one. `name` stands for the model where the log names none."""
+    """Parse a log into one run or more. `name` is the model's name if the log gives none."""
     if not text.strip():
         raise LayerscopeError(f"{name} is empty. Save the tool's output again. {_LISTED}")
     if len(text) > _SMALL and not any(
-        clue in text for one in FORMATS.values() for clue in one.CLUES
+        clue in text for reader in FORMATS.values() for clue in reader.CLUES
     ):
-        raise _unknown(name)
-    text = plain(text)
-    log = Log(without_prefixes(text), name)
+        raise _unknown_format(name)
+    text = clean_text(text)
+    log = Log(strip_prefixes(text), name)
     if runs := _best_reading(text, log):
         return runs
     if like := [title for title, reader in FORMATS.items() if reader.sniff(log)]:
@@ -76,59 +75,64 @@ def parse_text(text: str, name: str) -> tuple[Run, ...]:
             "Check that the tool ran to its end with profiling on, and give its output as it was "
             f"printed, with whole lines. {_LISTED}"
         )
-    raise _unknown(name)
+    raise _unknown_format(name)
 
 
-def _unknown(name: str) -> LayerscopeError:
+def _unknown_format(name: str) -> LayerscopeError:
     return LayerscopeError(
-        f"{name} is no timing log that layerscope knows. Give the output of the tool that timed "
+        f"{name} is not a timing log that layerscope knows. Give the output of the tool that timed "
         f"the model. {_LISTED}"
     )
 
 
 def _best_reading(text: str, log: Log) -> tuple[Run, ...]:
-    """Reads the lines as they are and, if they may be wrapped, as mended."""
-    runs = _runs(log)
+    """Parse the lines as they are and, if they may be wrapped, after joining them again."""
+    runs = _parse_formats(log)
     wrapped = seems_wrapped(text, log.raw)
     # Without rows to add up, nothing shows whether a figure is missing.
     bare = not any(run.kernels or run.op_totals for run in runs)
     doubtful = any(run.warnings for run in runs) or (bare and len(text) < _SMALL)
     if not wrapped and not doubtful:
         return runs
-    mended = []
-    for one in dict.fromkeys(unwrap_candidates(text)):
-        with suppress(LayerscopeError):  # a wrong guess is no fault of the log's
-            mended.append(_runs(Log(one, log.name)))
-    mended = [one for one in mended if _is_no_worse(one, runs)]
+    joined = []
+    for candidate in dict.fromkeys(unwrap_candidates(text)):
+        with suppress(LayerscopeError):  # a wrong way to join them is not the log's fault
+            joined.append(_parse_formats(Log(candidate, log.name)))
+    joined = [reading for reading in joined if _is_no_worse(reading, runs)]
     if wrapped:
-        return max([*mended, runs], key=_soundness)
-    return max([runs, *mended], key=_figure_count)  # a mere guess must yield more to be believed
+        return max([*joined, runs], key=_score_reading)
+    return max([runs, *joined], key=_figure_count)  # a guess must give more figures to win
 
 
-def _runs(log: Log) -> tuple[Run, ...]:
+def _parse_formats(log: Log) -> tuple[Run, ...]:
     readers = [reader for reader in FORMATS.values() if reader.sniff(log)]
     return tuple(run for reader in readers for run in reader.parse(log))
 
 
-def _is_no_worse(mended: tuple[Run, ...], runs: tuple[Run, ...]) -> bool:
-    """A mending that raises new doubts must make up for them with far more figures."""
-    doubts = [sum(len(run.warnings) for run in some) for some in (mended, runs)]
-    return doubts[0] <= doubts[1] or _figure_count(mended) > 1.5 * _figure_count(runs)
+def _is_no_worse(joined: tuple[Run, ...], runs: tuple[Run, ...]) -> bool:
+    """Accept joined lines that cause new warnings only if they give far more figures."""
+    doubts = [sum(len(run.warnings) for run in some) for some in (joined, runs)]
+    return doubts[0] <= doubts[1] or _figure_count(joined) > 1.5 * _figure_count(runs)
 
 
-def _soundness(runs: tuple[Run, ...]) -> tuple[int, int]:
-    """Pieces of rows can pass for further rows, so a reading that leaves pieces counts half."""
-    warnings = [warning for run in runs for warning in run.warnings]
-    whole = not any(UNREAD in warning for warning in warnings)
-    return _figure_count(runs) * (2 if whole else 1), -len(warnings) - len(runs)
+def _score_reading(runs: tuple[Run, ...]) -> tuple[int, int]:
+    """Score a reading. One with unread lines counts half, as pieces of rows can look like rows."""
+    weight = 1 if any(run.unread_lines for run in runs) else 2
+    return _figure_count(runs) * weight, -sum(len(run.warnings) + 1 for run in runs)
 
 
 def _figure_count(runs: tuple[Run, ...]) -> int:
-    """Runs that repeat a model's total count once."""
+    """Count the figures that were read. Runs that repeat a model's total count once."""
     counts = {}
-    for place, run in enumerate(runs):
+    for index, run in enumerate(runs):
         figures = [run.reported_total_us, run.load_us, run.first_run_us, run.peak_memory_bytes]
-        known = sum(one is not None for one in (*figures, *astuple(run.latency_us), run.threads))
-        rows = len(run.kernels) + sum(one.count or 1 for one in run.op_totals) + len(run.samples_us)
-        counts[run.model, run.reported_total_us or -place] = 1 + known + rows
+        known = sum(
+            figure is not None for figure in (*figures, *astuple(run.latency_us), run.threads)
+        )
+        rows = (
+            len(run.kernels)
+            + sum(total.count or 1 for total in run.op_totals)
+            + len(run.samples_us)
+        )
+        counts[run.model, run.reported_total_us or -index] = 1 + known + rows
     return sum(counts.values())

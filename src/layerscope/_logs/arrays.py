@@ -1,19 +1,21 @@
-"""JSON arrays of objects, also where they are cut short, damaged or inside other text."""
+"""Finds JSON arrays of objects, also where they are cut short, damaged or inside other text."""
 
 import json
 import re
 from typing import Any, NamedTuple
 
-from layerscope._logs.tables import cut_short, left_out
+from layerscope._logs.tables import Doubt, doubt_cut, doubt_lines
+
+JsonObject = dict[str, Any]
 
 
 class Array(NamedTuple):
-    objects: list[dict[str, Any]]
-    doubts: list[str]
+    objects: list[JsonObject]
+    doubts: list[Doubt]
 
 
 def find_arrays(text: str, keys: str) -> list[Array]:
-    """`keys` is a pattern for the keys that an object of the array can start with."""
+    """Find the arrays. `keys` is a pattern for the keys that an object can start with."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
@@ -21,14 +23,14 @@ def find_arrays(text: str, keys: str) -> list[Array]:
     listed = document.get("traceEvents") if isinstance(document, dict) else document
     if not isinstance(listed, list):
         return _salvage(text, keys)
-    return [Array([one for one in listed if isinstance(one, dict)], [])]
+    return [Array([item for item in listed if isinstance(item, dict)], [])]
 
 
 def _salvage(text: str, keys: str) -> list[Array]:
     before, *pieces = re.split(rf'(?=\{{\s{{0,80}}"(?:{keys})"\s{{0,80}}:)', text)
     decoder = json.JSONDecoder(strict=False)
     arrays: list[Array] = []
-    objects: list[dict[str, Any]] = []
+    objects: list[JsonObject] = []
     unread: list[str] = []
     opened = before.rstrip().endswith("[")
     for piece in pieces:
@@ -47,6 +49,6 @@ def _salvage(text: str, keys: str) -> list[Array]:
     return [*arrays, _array(objects, unread, whole=False)] if objects else arrays
 
 
-def _array(objects: list[dict[str, Any]], unread: list[str], whole: bool) -> Array:
-    cut = [] if whole else [cut_short("its JSON list lacks its start or its end")]
-    return Array(objects, cut + left_out(unread))
+def _array(objects: list[JsonObject], unread: list[str], whole: bool) -> Array:
+    cut = [] if whole else [doubt_cut("its JSON list lacks its start or its end")]
+    return Array(objects, cut + doubt_lines(unread))

@@ -11,17 +11,18 @@ from layerscope._logs.tables import (
     INTEGER,
     MICROSECONDS,
     NUMBER,
+    Doubt,
     Table,
-    checked,
-    cut_short,
-    figure,
+    check_run,
+    doubt_cut,
     file_name,
+    find_number,
     find_tables,
-    kernel,
+    find_text,
     main_dtype,
-    scaled,
-    sessions,
-    word,
+    make_kernel,
+    rescale,
+    split_invocations,
 )
 from layerscope._logs.text import Log, collapse
 from layerscope._records import Kernel, Latency, Run
@@ -59,6 +60,8 @@ _OVERLAP = (
 _UNTIMED = "There are no times here: this version of executor_runner prints none."
 _NO_WARM_UP = "executor_runner has no warm-up, so the average includes the first, slower run."
 
+_Event = tuple[re.Match[str], dict[str, float]]  # a row, and its figures by column
+
 CLUES = ("event_block_name", "executed successfully")
 
 
@@ -68,51 +71,51 @@ def sniff(log: Log) -> bool:
 
 def parse(log: Log) -> list[Run]:
     runs = [
-        _runner(text, log.name)
-        for text in sessions(log.text, *_STAGES)
+        _parse_runner(text, log.name)
+        for text in split_invocations(log.text, *_STAGES)
         if re.search(_FINISHED, text)
     ]
     printed = re.search(_HEADER, log.text) and not re.search(r"event_block_name\t\w", log.raw)
     text = log.text if printed else _as_printed(read_sheet(log, _CSV_MARK))
     for part in re.split(_HEADER, text)[1:]:
         tables = find_tables(_ROW, part, _HEADER)
-        runs += [run for table in tables for run in _inspected(table, log.name)]
+        runs += [run for table in tables for run in _parse_inspector(table, log.name)]
     return runs
 
 
-def _runner(text: str, name: str) -> Run:
-    path = word(r"Model\sfile\s(\S++)\sis\sloaded", text)
-    count = figure(rf"{_FINISHED} # time", text)
-    total = figure(rf"{_FINISHED} \d+ time\(s\) in # ms", text, 1e3)
+def _parse_runner(text: str, name: str) -> Run:
+    path = find_text(r"Model\sfile\s(\S++)\sis\sloaded", text)
+    count = find_number(rf"{_FINISHED} # time", text)
+    total = find_number(rf"{_FINISHED} \d+ time\(s\) in # ms", text, 1e3)
     samples = re.findall(rf"Iteration\s\d++\sof\s\d++:\s({NUMBER})\sms", text)
-    samples_us = tuple(scaled(sample, 1e3) for sample in samples)
+    samples_us = tuple(rescale(sample, 1e3) for sample in samples)
     mean = total / count if total is not None and count else None
-    threads = figure(r"Resetting threadpool (?:with num threads =|to) #", text)
+    threads = find_number(r"Resetting threadpool (?:with num threads =|to) #", text)
     return Run(
         file_name(path) if path else name,
         "executorch",
         threads=round(threads) if threads else None,
         latency_us=Latency.of(samples_us) if samples else Latency(mean=mean),
         reported_total_us=mean,
-        load_us=figure("Model loaded in # ms", text, 1e3),
+        load_us=find_number("Model loaded in # ms", text, 1e3),
         samples_us=samples_us,
         notes=(_UNTIMED if mean is None else _NO_WARM_UP,),
     )
 
 
 def _as_printed(sheet: list[list[str]]) -> str:
-    """The columns of a CSV that the printed table has too, in its form."""
+    """Convert a CSV to the form of the printed table, with only that table's columns."""
     lines: list[str] = []
-    places: list[int] = []
+    indices: list[int] = []
     for cells in sheet:
         if "event_block_name" in (titles := [cell.lower() for cell in cells]):
-            cells, places = titles, _places(titles)
-        kept = [cells[at] for at in places if at < len(cells)]
-        lines.append(" ".join(one.title() if one in ("TRUE", "FALSE") else one for one in kept))
+            cells, indices = titles, _indices(titles)
+        kept = [cells[at] for at in indices if at < len(cells)]
+        lines.append(" ".join(cell.title() if cell in ("TRUE", "FALSE") else cell for cell in kept))
     return collapse("\n".join(lines))
 
 
-def _places(titles: list[str]) -> list[int]:
+def _indices(titles: list[str]) -> list[int]:
     wanted = (
         "event_block_name",
         "event_name",
@@ -122,12 +125,15 @@ def _places(titles: list[str]) -> list[int]:
     )
     index = [0] if titles[:2] == ["", "event_block_name"] else []  # its gaps show lost rows
     return index + [
-        at for one in wanted for at, title in enumerate(titles[:50]) if re.fullmatch(one, title)
+        at
+        for pattern in wanted
+        for at, title in enumerate(titles[:50])
+        if re.fullmatch(pattern, title)
     ]
 
 
-def _inspected(table: Table, name: str) -> list[Run]:
-    """A run for each Method::execute row, which closes the events of one method."""
+def _parse_inspector(table: Table, name: str) -> list[Run]:
+    """Make a run for each Method::execute row, which closes the events of one method."""
     columns = re.findall(_STATISTIC, table.before)
     keys = [key for key, _ in columns]
     if not {"avg", "p50"} & set(keys):
@@ -135,25 +141,23 @@ def _inspected(table: Table, name: str) -> list[Run]:
     unit = columns[0][1] or "ms"
     rows = [row for row in table.rows if len(row["figures"].split()) == len(keys)]
     short = [row[0] for row in table.rows if len(row["figures"].split()) != len(keys)]
-    doubts = replace(table, between=table.between + short).doubts(
+    doubts = replace(table, between=table.between + short).find_doubts(
         r"native_call_|_CALL|Execute|^\.{3}"
     )
-    methods: list[list[tuple[re.Match[str], dict[str, float]]]] = [[]]
+    methods: list[list[_Event]] = [[]]
     for row in rows:
-        figures = (scaled(one, MICROSECONDS.get(unit, 1)) for one in row["figures"].split())
+        figures = (rescale(number, MICROSECONDS.get(unit, 1)) for number in row["figures"].split())
         methods[-1].append((row, dict(zip(keys, figures, strict=True))))
         if row["name"] == "Method::execute":
             methods.append([])
-    runs = [_method(events, name, unit == "cycles", doubts) for events in methods]
+    runs = [_parse_method(events, name, unit == "cycles", doubts) for events in methods]
     return [run for run in runs if run.kernels or run.reported_total_us is not None]
 
 
-def _method(
-    events: list[tuple[re.Match[str], dict[str, float]]], name: str, cycles: bool, doubts: list[str]
-) -> Run:
+def _parse_method(events: list[_Event], name: str, cycles: bool, doubts: list[Doubt]) -> Run:
     timed = {} if cycles else {row["name"]: figures for row, figures in events}
     total = timed.get("Method::execute", {})
-    kernels = _outermost_once(
+    kernels = _drop_enclosing_calls(
         [
             _kernel(row, _average(figures), cycles)
             for row, figures in events
@@ -171,13 +175,13 @@ def _method(
         notes=(_CYCLES,) if cycles else (),
     )
     if not events or events[-1][0]["name"] != "Method::execute":
-        doubts = [*doubts, cut_short("it ends before the row of Method::execute")]
-    places = [int(row["index"]) for row, _ in events if row["index"]]
-    if any(place > last + 1 for last, place in pairwise(places)):
-        doubts = [*doubts, cut_short("its rows' numbers have gaps")]
+        doubts = [*doubts, doubt_cut("it ends before the row of Method::execute")]
+    indices = [int(row["index"]) for row, _ in events if row["index"]]
+    if any(index > last + 1 for last, index in pairwise(indices)):
+        doubts = [*doubts, doubt_cut("its rows' numbers have gaps")]
     if (run.kernel_sum_us or 0) > 1.05 * (run.reported_total_us or inf):
         run = replace(run, warnings=(_OVERLAP,))
-    return checked(run, doubts)
+    return check_run(run, doubts)
 
 
 def _average(figures: dict[str, float]) -> float | None:
@@ -192,7 +196,7 @@ def _kernel(row: re.Match[str], amount: float | None, cycles: bool) -> Kernel:
     backend = (row["backend"] or "").lower()
     unit = next((unit for key, unit in _UNITS.items() if key in backend), None)
     dtype = xnnpack_dtype(op)
-    return kernel(
+    return make_kernel(
         name,
         op,
         None if cycles else amount,
@@ -203,8 +207,8 @@ def _kernel(row: re.Match[str], amount: float | None, cycles: bool) -> Kernel:
     )
 
 
-def _outermost_once(events: list[Kernel]) -> tuple[Kernel, ...]:
-    """Counts each time once: a *_CALL row repeats the rows just before it, which it encloses."""
+def _drop_enclosing_calls(events: list[Kernel]) -> tuple[Kernel, ...]:
+    """Count each time once: a *_CALL row repeats the rows just before it, which it encloses."""
     kernels: list[Kernel] = []
     enclosed: list[Kernel] = []
     for event in events:

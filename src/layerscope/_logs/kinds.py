@@ -1,4 +1,4 @@
-"""The kind of a kernel, from its operator type in any vendor's spelling, or else from its name.
+"""Classifies a kernel by its operator type in any vendor's spelling, or else by its name.
 
 A spelling is cut into words ("QLinearConv", "max_pool2d", "CONV_2D"), and the longest runs of
 words are looked up in one table, so a new operator is one more word there.
@@ -94,7 +94,7 @@ _XNNPACK_DTYPES = {
 
 
 def classify(op: str | None, name: str = "") -> Class:
-    """A kernel's kind, and its activation function if it is an activation that has a name.
+    """Return a kernel's kind, and the name of its function if it is an activation.
 
     The kernel's `name` counts only where `op` is absent or says little ("unknown", "Eltwise").
     """
@@ -108,7 +108,7 @@ def classify(op: str | None, name: str = "") -> Class:
 
 
 def is_inserted(op: str | None, name: str = "") -> bool:
-    """Whether the runtime itself added the kernel, to change a layout or to move data."""
+    """Tell whether the runtime itself added the kernel, to change a layout or to move data."""
     if op == "Cast":  # ONNX Runtime adds these around operators that lack a float16 kernel
         return name.startswith("Inserted")
     return bool(_INSERTED_OPS.fullmatch(op) if op else _INSERTED_NAMES.search(name))
@@ -129,7 +129,7 @@ def _classes(text: str) -> list[Class]:
         size = next((n for n in sizes if "".join(words[at : at + n]) in _WORDS), 1)
         found.append(_WORDS.get("".join(words[at : at + size]), _UNKNOWN))
         at += size
-    return [one for one in found if one != _UNKNOWN]
+    return [match for match in found if match != _UNKNOWN]
 
 
 def _main(found: list[Class]) -> Class | None:
@@ -165,6 +165,6 @@ def _of_node(path: str) -> Class:
 
 
 def xnnpack_dtype(op: str) -> str | None:
-    """The type in an XNNPACK operator's name, such as "Convolution (NHWC, QC8) GEMM"."""
+    """Read the type in an XNNPACK operator's name, such as "Convolution (NHWC, QC8) GEMM"."""
     match = re.search(r"\(N[A-Z]{1,4}, (\w{2,5})", op)
     return _XNNPACK_DTYPES.get(match[1]) if match else None

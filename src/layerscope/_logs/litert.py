@@ -9,19 +9,19 @@ from layerscope._logs.tables import (
     INTEGER,
     NUMBER,
     Table,
-    checked,
-    cut_short,
-    figure,
+    check_run,
+    check_shares,
+    doubt_cut,
     file_name,
+    find_integer,
+    find_number,
     find_tables,
-    kernel,
+    find_text,
     main_dtype,
-    op_total,
-    scaled,
-    sessions,
-    short_shares,
-    whole,
-    word,
+    make_kernel,
+    make_op_total,
+    rescale,
+    split_invocations,
 )
 from layerscope._logs.text import Log, collapse
 from layerscope._records import Kernel, Latency, OpTotal, Run
@@ -74,11 +74,13 @@ def parse(log: Log) -> list[Run]:
     if sheet := read_sheet(log, _CSV_MARK):
         before = text[: max(text.find("node type"), 0)]
         text = before + collapse("\n".join(map(_as_printed, sheet)))
-    return [run for session in sessions(text, *_STAGES) for run in _runs(session, log.name)]
+    return [
+        run for session in split_invocations(text, *_STAGES) for run in _runs(session, log.name)
+    ]
 
 
 def _as_printed(cells: list[str]) -> str:
-    """A CSV row in the printed table's form. A node's type may itself hold commas."""
+    """Convert a CSV row to the printed table's form. A node's type may itself hold commas."""
     if not any(cell.endswith("%") for cell in cells):
         return " ".join(cells)
     start = next((at for at, cell in enumerate(cells) if re.fullmatch(NUMBER, cell)), 0)
@@ -108,7 +110,7 @@ def _runs(text: str, name: str) -> list[Run]:
     outer = [table for table in ordered if not re.search(_INNER, table.before)] or tables[:1]
     ends = [*(table.rows[0].start() for table in outer[1:]), len(profile)]
     runs = [
-        _profiled(whole_model, table, profile[table.rows[-1].end() : end])
+        _add_profile(whole_model, table, profile[table.rows[-1].end() : end])
         for table, end in zip(outer, ends, strict=False)
     ]
     if not runs:
@@ -121,21 +123,24 @@ def _is_top_list(table: Table) -> bool:
 
 
 def _whole_model(text: str, name: str) -> Run:
-    path = word(r"Graph:\s\[([^\]]{1,500})\]", text) or word(r"Loaded\smodel\s(\S++)", text)
+    path = find_text(r"Graph:\s\[([^\]]{1,500})\]", text) or find_text(
+        r"Loaded\smodel\s(\S++)", text
+    )
     latency = _latency(text)
-    megabytes = (figure(pattern, text) for pattern in _MEMORY)
+    megabytes = (find_number(pattern, text) for pattern in _MEMORY)
     return Run(
         file_name(path) if path else name,
         "litert",
         device=_device(text),
-        threads=whole(r"(?:Num threads|threads used for CPU inference): \[#\]", text) or None,
+        threads=find_integer(r"(?:Num threads|threads used for CPU inference): \[#\]", text)
+        or None,
         latency_us=latency,
         reported_total_us=latency.mean,
-        load_us=figure("(?:Initialized session in|Model initialization:) # ?ms", text, 1e3)
-        or figure("Init: #,", text),
-        first_run_us=figure("First inference: #,", text)
-        or figure(r"Warmup \(first\): # ms", text, 1e3),
-        file_bytes=whole(r"model file size \(MB\): #", text, 1e6),
+        load_us=find_number("(?:Initialized session in|Model initialization:) # ?ms", text, 1e3)
+        or find_number("Init: #,", text),
+        first_run_us=find_number("First inference: #,", text)
+        or find_number(r"Warmup \(first\): # ms", text, 1e3),
+        file_bytes=find_integer(r"model file size \(MB\): #", text, 1e6),
         peak_memory_bytes=next((round(size * 2**20) for size in megabytes if size), None),
     )
 
@@ -146,13 +151,13 @@ def _latency(text: str) -> Latency:
     measured = re.split(_HEADING, measured)[0]  # older versions print the tables first
     lines = re.findall(r"count=\d++((?:\s(?!count)\w{2,6}=\S++){1,12})", measured)
     statistics = lines[-1] if lines and timings else ""
-    median, mean, low, high = (figure(f" {key}=# ", statistics) for key in _STATISTICS)
+    median, mean, low, high = (find_number(f" {key}=# ", statistics) for key in _STATISTICS)
     if re.search(_RESULTS, text):  # its list has fewer digits, so it is the second choice
-        listed = [figure(rf"Inference \({key}\): # ms", text, 1e3) for key in _STATISTICS]
+        listed = [find_number(rf"Inference \({key}\): # ms", text, 1e3) for key in _STATISTICS]
         if not (mean and listed[1] and abs(mean - listed[1]) <= 5):
             median, mean, low, high = listed
     else:
-        printed = figure(r"(?:Inference \(avg\)|no stats|, Inference): #", "".join(timings))
+        printed = find_number(r"(?:Inference \(avg\)|no stats|, Inference): #", "".join(timings))
         mean = mean or printed
     return Latency(median=median, mean=mean, min=low, max=high)
 
@@ -169,29 +174,31 @@ def _device(text: str) -> str | None:
 
 def _without_rows(run: Run, profile: str, asked: bool) -> list[Run]:
     totals = _op_totals(profile)
-    if {one.op for one in totals} - _SETUP:
+    if {total.op for total in totals} - _SETUP:
         total = _profiled_total(profile) or run.reported_total_us
         run = replace(run, op_totals=totals, reported_total_us=total)
     if run.reported_total_us is None and not run.op_totals:
         return []
-    return [checked(run, [cut_short("its table of operators is missing")] if asked else [])]
+    return [check_run(run, [doubt_cut("its table of operators is missing")] if asked else [])]
 
 
 def _profiled_total(text: str) -> float | None:
-    average = figure(r"Timings \(microseconds\): [^(]{0,200}?avg=# std", text)
-    return average or figure(r"Timings \(microseconds\): count=\d+ curr=#", text)
+    average = find_number(r"Timings \(microseconds\): [^(]{0,200}?avg=# std", text)
+    return average or find_number(r"Timings \(microseconds\): count=\d+ curr=#", text)
 
 
-def _profiled(run: Run, table: Table, after: str) -> Run:
+def _add_profile(run: Run, table: Table, after: str) -> Run:
     total = _profiled_total(after)
     kernels = tuple(_kernel(row, total, run.device) for row in table.rows)
-    count = whole("nodes executed: #", after) or whole(r"(?<!\S)# nodes observed", after)
-    doubts = Table("", table.rows, table.between).doubts("%")
+    count = find_integer("nodes executed: #", after) or find_integer(
+        r"(?<!\S)# nodes observed", after
+    )
+    doubts = Table("", table.rows, table.between).find_doubts("%")
     if count is not None and count > len(kernels):
-        doubts.append(cut_short(f"it has {len(kernels):,} of {count:,} nodes"))
+        doubts.append(doubt_cut(f"it has {len(kernels):,} of {count:,} nodes"))
     elif count is None:
         shares = [float(row["share"]) for row in table.rows]
-        doubts += short_shares(shares, step=0.001)
+        doubts += check_shares(shares, step=0.001)
     run = replace(
         run,
         precision=main_dtype(kernels),
@@ -199,8 +206,8 @@ def _profiled(run: Run, table: Table, after: str) -> Run:
         kernels=kernels,
         op_totals=_op_totals(after),
     )
-    slack = 0.02 * total + sum(one.calls for one in kernels) if total else None
-    return checked(run, doubts, slack)
+    slack = 0.02 * total + sum(kernel.calls for kernel in kernels) if total else None
+    return check_run(run, doubts, slack)
 
 
 def _kernel(row: re.Match[str], total: float | None, device: str | None) -> Kernel:
@@ -209,9 +216,9 @@ def _kernel(row: re.Match[str], total: float | None, device: str | None) -> Kern
         row["name"].replace("\n", " "),
         int(row["calls"]),
     )
-    time = scaled(row["ms"], 1e3 * max(calls, 1))
+    time = rescale(row["ms"], 1e3 * max(calls, 1))
     if calls == 0 and total:  # it ran in only some of the inferences
-        time = scaled(row["share"], total / 100)
+        time = rescale(row["share"], total / 100)
     if op in _SETUP or op.startswith("LiteRT::"):  # no layer, and it may hold the wait for a GPU
         return Kernel(name, op, "unknown", time, inserted=True)
     inside = name.startswith("Delegate/")
@@ -224,7 +231,7 @@ def _kernel(row: re.Match[str], total: float | None, device: str | None) -> Kern
     elif inside and not re.search(r"\(N[A-Z]{1,4}\b", op):  # not XNNPACK's spelling
         unit = device.upper() if device else None
     details = {"delegated": float(inside or partition)}
-    found = kernel(
+    found = make_kernel(
         name, op, time, unit=unit, calls=max(calls, 1), dtype=xnnpack_dtype(op), details=details
     )
     return replace(found, kind="unknown", function=None) if partition else found
@@ -233,24 +240,24 @@ def _kernel(row: re.Match[str], total: float | None, device: str | None) -> Kern
 def _with_inner_tables(run: Run, tables: list[Table]) -> Run:
     """Subgraphs and delegates have tables of their own, whose time the main table holds too."""
     inner = [table for table in tables if re.search(r"Delegate\sinternal", table.before)]
-    places = [at for at, one in enumerate(run.kernels) if one.details.get("delegated")]
-    if len(inner) == 1 and len(places) == 1:
+    indices = [at for at, kernel in enumerate(run.kernels) if kernel.details.get("delegated")]
+    if len(inner) == 1 and len(indices) == 1:
         rows = tuple(_kernel(row, None, run.device) for row in inner[0].rows)
-        kernels = (*run.kernels[: places[0]], *rows, *run.kernels[places[0] + 1 :])
+        kernels = (*run.kernels[: indices[0]], *rows, *run.kernels[indices[0] + 1 :])
         note = "The delegate's one row is replaced by the table of its own operators."
         run = replace(run, kernels=kernels, op_totals=(), notes=(note,))
-        return checked(run, inner[0].doubts(r"%\s\S++%\s\S++\s\d++\sDelegate"))
+        return check_run(run, inner[0].find_doubts(r"%\s\S++%\s\S++\s\d++\sDelegate"))
     note = "The tables of subgraphs and delegates are left out: the rows shown hold their time."
     return replace(run, notes=(note,)) if tables else run
 
 
 def _op_totals(text: str) -> tuple[OpTotal, ...]:
-    """The first summary by type, if it is whole."""
-    summary = word(r"(?:Summary\sby\snode\stype|\[Node\stype\])([\s\S]*)", text) or ""
+    """Read the first summary by type, if it is complete."""
+    summary = find_text(r"(?:Summary\sby\snode\stype|\[Node\stype\])([\s\S]*)", text) or ""
     rows = list(re.finditer(_SUMMARY_ROW, summary.partition("Timings")[0]))
-    if short_shares([float(row["share"]) for row in rows], step=0.001):
+    if check_shares([float(row["share"]) for row in rows], step=0.001):
         return ()
     return tuple(
-        op_total(row["op"].replace("\n", " "), scaled(row["ms"], 1e3), int(row["count"]))
+        make_op_total(row["op"].replace("\n", " "), rescale(row["ms"], 1e3), int(row["count"]))
         for row in rows
     )

@@ -8,16 +8,17 @@ from layerscope._logs.tables import (
     MOST_PASSES_APART,
     NUMBER,
     Table,
-    checked,
-    cut_short,
+    add_warnings,
+    check_run,
+    doubt_cut,
+    doubt_lines,
     file_name,
+    find_integer,
     find_tables,
-    kernel,
-    left_out,
+    find_text,
     lines_with,
-    scaled,
-    whole,
-    word,
+    make_kernel,
+    rescale,
 )
 from layerscope._logs.text import Log
 from layerscope._records import Kernel, Latency, Run, Shape
@@ -57,20 +58,22 @@ def parse(log: Log) -> list[Run]:
         settings = _with_settings(settings, table.before)
         first, *others = (_model(row, settings) for row in table.rows)
         *earlier, first = _with_layers(first, table.before) or [first]
-        doubts = table.doubts(r"(?:min|max|avg) =")
-        doubts += [] if first.kernels else left_out(lines_with(_LIKE_A_LAYER, table.before))
-        runs += [*earlier, replace(first, warnings=(*first.warnings, *doubts)), *others]
+        doubts = table.find_doubts(r"(?:min|max|avg) =")
+        doubts += [] if first.kernels else doubt_lines(lines_with(_LIKE_A_LAYER, table.before))
+        runs += [*earlier, add_warnings(first, doubts), *others]
     return runs + _with_layers(settings, tables[-1].after if tables else log.text)
 
 
 def _with_settings(run: Run, text: str) -> Run:
-    gpu = word(r"gpu_device\s?=\s?(-?\d)", text)
+    gpu = find_text(r"gpu_device\s?=\s?(-?\d)", text)
     device = run.device if gpu is None else "cpu" if gpu.startswith("-") else "gpu"
-    return replace(run, device=device, threads=whole("num_threads ?= ?#", text) or run.threads)
+    return replace(
+        run, device=device, threads=find_integer("num_threads ?= ?#", text) or run.threads
+    )
 
 
 def _model(row: re.Match[str], settings: Run) -> Run:
-    low, high, mean = (scaled(row[key], 1e3) for key in ("min", "max", "avg"))
+    low, high, mean = (rescale(row[key], 1e3) for key in ("min", "max", "avg"))
     return replace(
         settings,
         model=file_name(row["model"]),
@@ -93,10 +96,10 @@ def _with_layers(run: Run, text: str) -> list[Run]:
     runs = []
     for group in groups:
         names = [row["name"] for row in group[0].rows]
-        doubts = [doubt for table in group for doubt in table.doubts(_LIKE_A_LAYER)][:1]
+        doubts = [doubt for table in group for doubt in table.find_doubts(_LIKE_A_LAYER)][:1]
         if len(names) < len(longest) and whole_pass.issuperset(names):
-            doubts.append(cut_short(f"this pass has {len(names):,} of {len(longest):,} layers"))
-        runs.append(checked(_passes(run, group), doubts))
+            doubts.append(doubt_cut(f"this pass has {len(names):,} of {len(longest):,} layers"))
+        runs.append(check_run(_passes(run, group), doubts))
     return runs
 
 
@@ -110,9 +113,9 @@ def _passes(run: Run, group: list[Table]) -> Run:
 
 def _kernel(rows: tuple[re.Match[str], ...]) -> Kernel:
     row = rows[0]
-    times = [scaled(one["time"], MICROSECONDS[one["unit"]]) for one in rows]
+    times = [rescale(row["time"], MICROSECONDS[row["unit"]]) for row in rows]
     settings = re.findall(r"(kernel|stride):\s?([\dx\s]+)", row["settings"])
-    found = kernel(
+    found = make_kernel(
         row["name"],
         row["op"],
         Latency.of(times).median,
@@ -125,9 +128,9 @@ def _kernel(rows: tuple[re.Match[str], ...]) -> Kernel:
 
 
 def _shapes(blob: str | None) -> tuple[Shape, ...]:
-    """ "[w, h, c *pack]" is (1, c x pack, h, w)."""
+    """Read "[w, h, c *pack]" as (1, c x pack, h, w)."""
     sizes, _, pack = (blob or "").partition("*")
     dims = [int(size) for size in reversed(re.findall(r"\d{1,15}", sizes))]
     if not dims:
         return ()
-    return ((1, dims[0] * int(word(r"(\d{1,3})", pack) or 1), *dims[1:]),)
+    return ((1, dims[0] * int(find_text(r"(\d{1,3})", pack) or 1), *dims[1:]),)

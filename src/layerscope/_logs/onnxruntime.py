@@ -4,25 +4,24 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
 
-from layerscope._logs.arrays import Array, find_arrays
+from layerscope._logs.arrays import Array, JsonObject, find_arrays
 from layerscope._logs.tables import (
-    checked,
-    cut_short,
-    figure,
+    check_run,
+    doubt_cut,
+    doubt_lines,
     file_name,
-    kernel,
-    left_out,
+    find_integer,
+    find_number,
+    find_text,
     main_dtype,
-    sessions,
-    whole,
-    word,
+    make_kernel,
+    split_invocations,
 )
 from layerscope._logs.text import Log
 from layerscope._records import DTYPE_BITS, Kernel, Latency, Run, Shape
 
-Event = dict[str, Any]
+Event = JsonObject
 _NodeKey = tuple[str, str, str]
 
 _SUFFIX = "_kernel_time"
@@ -53,29 +52,29 @@ def sniff(log: Log) -> bool:
 
 def parse(log: Log) -> list[Run]:
     arrays = find_arrays(log.raw, "cat|args|ph") if re.search(_TRACE, log.raw) else []
-    runs = [_traced(array, log.name) for array in arrays]
-    runs += [_perf_test(text, log.name) for text in sessions(log.text, *_STAGES)]
+    runs = [_parse_trace(array, log.name) for array in arrays]
+    runs += [_parse_perf_test(text, log.name) for text in split_invocations(log.text, *_STAGES)]
     return [run for run in runs if run.kernels or run.reported_total_us is not None]
 
 
 def trace_kernels(
     events: list[Event], skip_runs: int = 0, with_best: bool = False
 ) -> tuple[Kernel, ...]:
-    """One kernel a node, in execution order, with its median time over the runs not skipped.
+    """Make a kernel for each node, in order, with its median time over the runs not skipped.
 
     A node in the body of a Loop or If has the sum of its calls in a run, and the Loop or If
     keeps only the rest of its time. `with_best` adds `min_us`, the best time of all the runs.
     """
-    runs = _runs(events)
+    runs = _group_by_run(events)
     first: dict[_NodeKey, Event] = {}
     times: dict[_NodeKey, list[float]] = defaultdict(lambda: [0.0] * len(runs))
     calls: dict[_NodeKey, int] = defaultdict(int)
-    for place, run in enumerate(runs):
+    for index, run in enumerate(runs):
         for event, own_us in zip(run, _own_times(run), strict=True):
             args = event["args"]
             key = (event["name"], str(args.get("node_index")), str(args.get("op_name")))
-            times[key][place] += own_us
-            if place >= skip_runs:
+            times[key][index] += own_us
+            if index >= skip_runs:
                 first.setdefault(key, event)
                 calls[key] += 1
     kernels = []
@@ -86,34 +85,34 @@ def trace_kernels(
     return tuple(kernels)
 
 
-def _perf_test(text: str, name: str) -> Run:
-    mean = figure(_AVERAGE, text, 1e3)
-    path = word(r"perf_test(?:\.exe)?\s[^\n]{0,500}?(?<!\S)(\S{1,300}\.(?:onnx|ort))\b", text)
+def _parse_perf_test(text: str, name: str) -> Run:
+    mean = find_number(_AVERAGE, text, 1e3)
+    path = find_text(r"perf_test(?:\.exe)?\s[^\n]{0,500}?(?<!\S)(\S{1,300}\.(?:onnx|ort))\b", text)
     return Run(
         file_name(path) if path else name,
         "onnxruntime",
-        threads=whole("intra_op_num_threads to #", text) or None,
+        threads=find_integer("intra_op_num_threads to #", text) or None,
         latency_us=Latency(
-            median=figure("P50 Latency: ?# s", text, 1e6),
-            p90=figure("P90 Latency: ?# s", text, 1e6),
+            median=find_number("P50 Latency: ?# s", text, 1e6),
+            p90=find_number("P90 Latency: ?# s", text, 1e6),
             mean=mean,
-            min=figure("Min Latency: ?# s", text, 1e6),
-            max=figure("Max Latency: ?# s", text, 1e6),
+            min=find_number("Min Latency: ?# s", text, 1e6),
+            max=find_number("Max Latency: ?# s", text, 1e6),
         ),
         reported_total_us=mean,
-        load_us=figure("Session creation time cost: ?# s", text, 1e6),
-        first_run_us=figure("First inference time cost: ?# ms", text, 1e3),
-        peak_memory_bytes=whole("Peak working set size: ?# bytes", text) or None,
+        load_us=find_number("Session creation time cost: ?# s", text, 1e6),
+        first_run_us=find_number("First inference time cost: ?# ms", text, 1e3),
+        peak_memory_bytes=find_integer("Peak working set size: ?# bytes", text) or None,
     )
 
 
-def _traced(array: Array, name: str) -> Run:
+def _parse_trace(array: Array, name: str) -> Run:
     events = array.objects
     totals = [float(span["dur"]) for span in _spans(events, "model_run")]
     skipped = 1 if len(totals) > 1 else 0
     kernels = trace_kernels(events, skipped, with_best=len(totals) > 1)
     loads = ("model_loading_uri", "model_loading_array", "session_initialization")
-    notes = [_GPU] if any(one.unit == "GPU" for one in kernels) else []
+    notes = [_GPU] if any(kernel.unit == "GPU" for kernel in kernels) else []
     if totals:
         notes.append(
             f"Times are medians of the {len(totals) - 1:,} runs after the first."
@@ -132,14 +131,14 @@ def _traced(array: Array, name: str) -> Run:
         notes=tuple(notes),
     )
     damaged = [event for event in events if not _is_node(event) and _is_meant_as_node(event)]
-    doubts = array.doubts + left_out(str(event.get("name")) for event in damaged)
+    doubts = array.doubts + doubt_lines(str(event.get("name")) for event in damaged)
     if not totals and not doubts:
-        doubts = [cut_short("no run in it came to its end")]
-    return checked(run, doubts)
+        doubts = [doubt_cut("no run in it came to its end")]
+    return check_run(run, doubts)
 
 
 def _device(kernels: tuple[Kernel, ...]) -> str | None:
-    units = {one.unit for one in kernels if one.unit}
+    units = {kernel.unit for kernel in kernels if kernel.unit}
     return min(units - {"CPU"} or units).lower() if units else None
 
 
@@ -163,35 +162,35 @@ def _spans(events: list[Event], name: str) -> list[Event]:
     return sorted(found, key=lambda event: event["ts"])
 
 
-def _runs(events: list[Event]) -> list[list[Event]]:
-    """The nodes of each finished run in order of their start; all nodes if no run finished."""
+def _group_by_run(events: list[Event]) -> list[list[Event]]:
+    """Group the nodes by run, in order of their start. If no run finished, they are one group."""
     nodes = sorted(filter(_is_node, events), key=lambda event: event["ts"])
     spans = _spans(events, "model_run")
     if not spans:
         return [nodes]
     by_thread = defaultdict(list)  # concurrent runs overlap, each on its own thread
-    for place, span in enumerate(spans):
-        by_thread[str(span.get("tid"))].append(place)
+    for index, span in enumerate(spans):
+        by_thread[str(span.get("tid"))].append(index)
     runs: list[list[Event]] = [[] for _ in spans]
     for node in nodes:
-        places = by_thread.get(str(node.get("tid"))) or range(len(spans))
-        place = places[bisect_right(places, node["ts"], key=lambda at: spans[at]["ts"]) - 1]
-        if 0 <= node["ts"] - spans[place]["ts"] <= spans[place]["dur"]:
-            runs[place].append(node)
+        indices = by_thread.get(str(node.get("tid"))) or range(len(spans))
+        index = indices[bisect_right(indices, node["ts"], key=lambda at: spans[at]["ts"]) - 1]
+        if 0 <= node["ts"] - spans[index]["ts"] <= spans[index]["dur"]:
+            runs[index].append(node)
     return runs
 
 
 def _own_times(run: list[Event]) -> list[float]:
     own = [float(event["dur"]) for event in run]
     open_by_thread: dict[str, list[int]] = defaultdict(list)
-    for place, event in enumerate(run):
+    for index, event in enumerate(run):
         parents = open_by_thread[str(event.get("tid"))]
         while parents and event["ts"] >= run[parents[-1]]["ts"] + run[parents[-1]]["dur"]:
             parents.pop()
         if parents:
             own[parents[-1]] -= event["dur"]
         if str(event["args"].get("op_name")) in _WITH_BODIES:
-            parents.append(place)
+            parents.append(index)
     return [max(time, 0.0) for time in own]
 
 
@@ -202,7 +201,7 @@ def _kernel(event: Event, time_us: float | None, calls: int) -> Kernel:
     inputs = _tensors(args.get("input_type_shape"))
     outputs = _tensors(args.get("output_type_shape"))
     typed = inputs or outputs
-    return kernel(
+    return make_kernel(
         name,
         op,
         time_us,
@@ -214,12 +213,14 @@ def _kernel(event: Event, time_us: float | None, calls: int) -> Kernel:
     )
 
 
-def _tensors(listed: Any) -> list[tuple[str | None, Shape | None]]:
-    """Reads [{"float": [1, 3]}, ...]."""
+def _tensors(listed: object) -> list[tuple[str | None, Shape | None]]:
+    """Read [{"float": [1, 3]}, ...]."""
     tensors = []
     for entry in listed if isinstance(listed, list) else ():
         for spelled, dims in entry.items() if isinstance(entry, dict) else ():
             dtype = _DTYPES.get(spelled.lower(), spelled.lower())
-            whole = isinstance(dims, list) and all(isinstance(dim, int) for dim in dims)
-            tensors.append((dtype if dtype in DTYPE_BITS else None, tuple(dims) if whole else None))
+            is_shape = isinstance(dims, list) and all(isinstance(dim, int) for dim in dims)
+            tensors.append(
+                (dtype if dtype in DTYPE_BITS else None, tuple(dims) if is_shape else None)
+            )
     return tensors

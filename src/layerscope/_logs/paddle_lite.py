@@ -6,20 +6,21 @@ from math import prod
 
 from layerscope._logs.tables import (
     INTEGER,
+    Doubt,
     Table,
-    checked,
-    figure,
+    check_run,
+    check_shares,
+    drop_repeats,
     file_name,
+    find_integer,
+    find_number,
     find_tables,
-    kernel,
+    find_text,
     main_dtype,
-    op_total,
-    scaled,
-    sessions,
-    short_shares,
-    whole,
-    without_repeats,
-    word,
+    make_kernel,
+    make_op_total,
+    rescale,
+    split_invocations,
 )
 from layerscope._logs.text import Log
 from layerscope._records import DTYPE_BITS, Kernel, Latency, OpTotal, Run, Shape, Traits
@@ -50,22 +51,22 @@ def sniff(log: Log) -> bool:
 
 
 def parse(log: Log) -> list[Run]:
-    benchmarks = (_benchmark(text, log.name) for text in sessions(log.text, *_STAGES))
+    benchmarks = (_benchmark(text, log.name) for text in split_invocations(log.text, *_STAGES))
     return _profiles(log) + [run for run in benchmarks if run.reported_total_us is not None]
 
 
 def _benchmark(text: str, name: str) -> Run:
-    times = word(rf"((?:init\s=\s\S++\s)?{_TIMES}[\s\S]{{0,60}})", text) or ""
+    times = find_text(rf"((?:init\s=\s\S++\s)?{_TIMES}[\s\S]{{0,60}})", text) or ""
     load, first, low, high, mean = (
-        figure(f"{key} = #", times, 1e3) for key in ("init", "first", "min", "max", "avg")
+        find_number(f"{key} = #", times, 1e3) for key in ("init", "first", "min", "max", "avg")
     )
-    path = word(r"optimized_model_file:\s(\S+\.nb)", text)
-    backend = word(r"backend:\s(arm|x86|opencl|metal)", text)
+    path = find_text(r"optimized_model_file:\s(\S+\.nb)", text)
+    backend = find_text(r"backend:\s(arm|x86|opencl|metal)", text)
     return Run(
         file_name(path) if path else name,
         "paddle-lite",
         device=backend and _UNITS[backend].lower(),
-        threads=whole("threads: #", text),
+        threads=find_integer("threads: #", text),
         latency_us=Latency(mean=mean, min=low, max=high),
         reported_total_us=mean,
         load_us=load,
@@ -81,46 +82,46 @@ def _profiles(log: Log) -> list[Run]:
         if titles and titles[-1][1] == "Create":
             continue
         if titles[-1][0] == "Detailed" if titles else table.rows[0]["calls"] is None:
-            runs.append(checked(_detailed(table, log.name), _doubts(table)))
+            runs.append(check_run(_parse_detailed(table, log.name), _doubts(table)))
             continue
         run = runs.pop() if runs and not runs[-1].op_totals else Run(log.name, "paddle-lite")
         doubts = _doubts(table)
         if run.kernels and doubts:  # the layers are the better source, so they stand alone
             runs.append(replace(run, notes=(*run.notes, "The concise table is cut, and left out.")))
         else:
-            runs.append(checked(replace(run, op_totals=_op_totals(table)), doubts))
-    return without_repeats(runs, lambda group: group[-1], "the last, which averages them")
+            runs.append(check_run(replace(run, op_totals=_op_totals(table)), doubts))
+    return drop_repeats(runs, lambda group: group[-1], "the last, which averages them")
 
 
-def _doubts(table: Table) -> list[str]:
+def _doubts(table: Table) -> list[Doubt]:
     shares = [float(row["share"].rstrip("% \n")) for row in table.rows if "nan" not in row["share"]]
-    return table.doubts(rf"{_PLACE}|\d%\s\d") + short_shares(shares, step=0.01)
+    return table.find_doubts(rf"{_PLACE}|\d%\s\d") + check_shares(shares, step=0.01)
 
 
-def _detailed(table: Table, name: str) -> Run:
-    kernels = tuple(_kernel(row, place) for place, row in enumerate(table.rows, start=1))
-    units = {one.unit for one in kernels}
+def _parse_detailed(table: Table, name: str) -> Run:
+    kernels = tuple(_kernel(row, number) for number, row in enumerate(table.rows, start=1))
+    units = {kernel.unit for kernel in kernels}
     return Run(
         name,
         "paddle-lite",
         device="gpu" if "GPU" in units else "cpu" if units == {"CPU"} else None,
         precision=main_dtype(kernels),
         kernels=kernels,
-        notes=(_HOST_TIMES,) if any("gpu_us" in one.details for one in kernels) else (),
+        notes=(_HOST_TIMES,) if any("gpu_us" in kernel.details for kernel in kernels) else (),
     )
 
 
-def _kernel(row: re.Match[str], place: int) -> Kernel:
+def _kernel(row: re.Match[str], number: int) -> Kernel:
     """Layers have no names here, so they go by their row and their kernel function."""
     words = row["words"].split()
     data, weight, result = map(_shapes, ["", "", "", *words][-3:])
     function = words[0] if len(words) == 5 and words[0] not in ("NotImpl", "N/A") else row["op"]
     dtype = "float32" if row["dtype"] == "float" else row["dtype"].removesuffix("_t")
-    gpu_us = scaled(row["gpu"] or 0, 1e3)
-    found = kernel(
-        f"row {place} ({function})",
+    gpu_us = rescale(row["gpu"] or 0, 1e3)
+    found = make_kernel(
+        f"row {number} ({function})",
         row["op"],
-        scaled(row["ms"], 1e3),
+        rescale(row["ms"], 1e3),
         unit=_UNITS.get(row["target"], row["target"].upper()),
         dtype=dtype if dtype in DTYPE_BITS else None,
         input_shapes=data + weight,
@@ -145,5 +146,5 @@ def _op_totals(table: Table) -> tuple[OpTotal, ...]:
     totals: dict[str, tuple[float, int]] = {}
     for row in table.rows:
         time, calls = totals.get(row["op"], (0.0, 0))
-        totals[row["op"]] = time + scaled(row["ms"], 1e3), calls + int(row["calls"] or 1)
-    return tuple(op_total(op, time, calls) for op, (time, calls) in totals.items())
+        totals[row["op"]] = time + rescale(row["ms"], 1e3), calls + int(row["calls"] or 1)
+    return tuple(make_op_total(op, time, calls) for op, (time, calls) in totals.items())

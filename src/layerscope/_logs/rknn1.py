@@ -7,15 +7,16 @@ from layerscope._logs.kinds import classify
 from layerscope._logs.tables import (
     INTEGER,
     NUMBER,
-    checked,
-    cut_short,
-    figure,
-    kernel,
-    known,
-    left_out,
-    op_total,
-    sessions,
-    word,
+    Doubt,
+    check_run,
+    doubt_cut,
+    doubt_lines,
+    drop_empty,
+    find_number,
+    find_text,
+    make_kernel,
+    make_op_total,
+    split_invocations,
 )
 from layerscope._logs.text import Log
 from layerscope._records import CONTRACTIONS, Advice, Kernel, Kind, OpTotal, Run, Traits
@@ -56,15 +57,15 @@ def sniff(log: Log) -> bool:
 
 
 def parse(log: Log) -> list[Run]:
-    runs = [_run(text, log) for text in sessions(log.text, _HEADER, _TOTAL)]
-    chips = {runtime: named_chip(log.text, runtime) for runtime in _CHIPS}
+    runs = [_run(text, log) for text in split_invocations(log.text, _HEADER, _TOTAL)]
+    chips = {runtime: find_chip(log.text, runtime) for runtime in _CHIPS}
     return [
         _on_chip(run, chips) for run in runs if run.kernels or run.reported_total_us is not None
     ]
 
 
-def named_chip(text: str, runtime: str) -> str | None:
-    """The part that a text names, of those that this toolkit serves, unless it names several."""
+def find_chip(text: str, runtime: str) -> str | None:
+    """Find the chip of this toolkit that a text names. Several names give None."""
     chips = set(re.findall(rf"(?<![a-z\d])({_CHIPS[runtime]})(?!\d)", text.lower()))
     return chips.pop() if len(chips) == 1 else None
 
@@ -74,7 +75,7 @@ def _on_chip(run: Run, chips: dict[str, str | None]) -> Run:
     if not run.kernels and all(chips.values()):
         return run
     runtime = "rknn2" if not run.kernels and chips["rknn2"] else "rknn1"
-    return replace(run, runtime=runtime, environment=known(chip=chips[runtime]))
+    return replace(run, runtime=runtime, environment=drop_empty(chip=chips[runtime]))
 
 
 def _has_bare_rows(text: str) -> bool:
@@ -91,9 +92,9 @@ def _run(text: str, log: Log) -> Run:
     else:
         row = _LONG_ROW if _has_bare_rows(table) else _SHORT_ROW if ".layer" in table else None
     kernels, doubts = _kernels(table, row, bool(header), bool(after)) if row else ((), [])
-    total = figure(_TOTAL + " ?#", after)
+    total = find_number(_TOTAL + " ?#", after)
     if kernels and total is None:
-        doubts.append(cut_short("it ends before the line with the total time"))
+        doubts.append(doubt_cut("it ends before the line with the total time"))
     run = Run(
         log.name,
         "rknn1",
@@ -103,19 +104,19 @@ def _run(text: str, log: Log) -> Run:
         op_totals=_op_totals(after),
         notes=_simulator_notes(after),
     )
-    return checked(run, doubts, slack_us=0.5)
+    return check_run(run, doubts, slack_us=0.5)
 
 
 def _kernels(
     table: str, row: str, opened: bool, closed: bool
-) -> tuple[tuple[Kernel, ...], list[str]]:
+) -> tuple[tuple[Kernel, ...], list[Doubt]]:
     """With no header or total to bound the table, the text around it is not the table's."""
     rows = list(re.finditer(row, table))
     if not rows:
-        return (), left_out(table.split("\n") if closed else ())
+        return (), doubt_lines(table.split("\n") if closed else ())
     unread = table[: rows[0].start()].split("\n") if opened else []
     kernels = []
-    for match, end in zip(rows, [*(one.start() for one in rows[1:]), len(table)], strict=True):
+    for match, end in zip(rows, [*(later.start() for later in rows[1:]), len(table)], strict=True):
         rest = table[match.end() : end].strip().split("\n")
         if match is rows[-1] and not closed:
             if match.groupdict().get("uid", "") is None and not any(rest):
@@ -124,24 +125,24 @@ def _kernels(
         more = [line for line in rest if re.fullmatch(r"(?!\.{3})\S++(?: [A-Z]\w*+){0,3}", line)]
         unread += [line for line in rest if line not in more[:20]]
         kernels.append(_kernel(match, " ".join(more[:20]).split()))
-    return tuple(kernels), left_out(unread)
+    return tuple(kernels), doubt_lines(unread)
 
 
 def _kernel(row: re.Match[str], more: list[str]) -> Kernel:
     """`more` holds the words under the row: the rest of a long name, and further operators."""
     name, time = row["name"], float(row["time"])
     if "op" not in row.groupdict():  # the simulator's name is a kernel type
-        return kernel(name, name, time, kind=_main_kind([name, *more]))
-    ops = [row["op"], *(one for one in more if re.fullmatch(_OPERATOR, one))]
-    name += "".join(one for one in more if one not in ops and re.search(r"\w", one))
+        return make_kernel(name, name, time, kind=_main_kind([name, *more]))
+    ops = [row["op"], *(word for word in more if re.fullmatch(_OPERATOR, word))]
+    name += "".join(word for word in more if word not in ops and re.search(r"\w", word))
     kind, function = classify(row["op"], name)
     if len(ops) > 1:
         kind = _main_kind(ops)
     # Sums and averages run on the convolution engine, which is all that the column says.
-    meant, _ = classify(word(r"^(?!BiasAdd)([A-Za-z_]*?)(?:_at_|_/|_?\d)", name))
+    meant, _ = classify(find_text(r"^(?!BiasAdd)([A-Za-z_]*?)(?:_at_|_/|_?\d)", name))
     if kind == "convolution" and meant in ("elementwise", "pooling", "resize"):
         kind = meant
-    return kernel(
+    return make_kernel(
         name, row["op"], time, kind=kind, function=function if kind == "activation" else None
     )
 
@@ -154,7 +155,7 @@ def _main_kind(ops: list[str]) -> Kind:
 def _op_totals(after: str) -> tuple[OpTotal, ...]:
     summary = after.partition("Ratio(%)")[2] if "time-consuming" in after else ""
     rows = re.findall(_SUMMARY_ROW, summary)
-    return tuple(op_total(op, float(time), int(count)) for op, count, time in rows)
+    return tuple(make_op_total(op, float(time), int(count)) for op, count, time in rows)
 
 
 def _simulator_notes(after: str) -> tuple[str, ...]:

@@ -3,26 +3,27 @@
 import re
 from dataclasses import replace
 
-from layerscope._logs.rknn1 import named_chip
+from layerscope._logs.rknn1 import find_chip
 from layerscope._logs.sheets import DELIMITER, read_sheet
 from layerscope._logs.tables import (
     INTEGER,
     NUMBER,
+    Doubt,
     Table,
-    checked,
-    cut_short,
-    figure,
+    check_run,
+    check_shares,
+    doubt_cut,
+    doubt_lines,
+    drop_empty,
+    drop_repeats,
+    find_number,
     find_tables,
-    kernel,
-    known,
-    left_out,
+    find_text,
     lines_with,
     main_dtype,
-    op_total,
-    sessions,
-    short_shares,
-    without_repeats,
-    word,
+    make_kernel,
+    make_op_total,
+    split_invocations,
 )
 from layerscope._logs.text import Log, collapse
 from layerscope._records import DTYPE_BITS, Kernel, OpTotal, Run, Shape, Traits
@@ -67,29 +68,32 @@ def parse(log: Log) -> list[Run]:
     # The same table may be there both printed and as CSV; tabs alone make it look like both.
     found = [find_tables(_ROW, text, _HEADER, _first_id) for text in (log.text, sheet)]
     tables = max(found, key=lambda some: sum(len(table.rows) for table in some))
-    environment = known(
-        chip=named_chip(log.text, "rknn2"),
-        toolkit=word(r"rknn-toolkit2\sversion:\s(\S{1,40})", log.text),
+    environment = drop_empty(
+        chip=find_chip(log.text, "rknn2"),
+        toolkit=find_text(r"rknn-toolkit2\sversion:\s(\S{1,40})", log.text),
     )
     runs = [_run(table, log.name) for table in tables]
     if not runs:
-        endings = (_ending(text, log.name) for text in sessions(log.text, _ELAPSED, _RANKING))
+        endings = (
+            _parse_summary(text, log.name)
+            for text in split_invocations(log.text, _ELAPSED, _RANKING)
+        )
         runs = [run for run in endings if run.reported_total_us or run.op_totals]
-    runs = without_repeats(runs, _of_median_time, "the one of median time")
+    runs = drop_repeats(runs, _pick_median_run, "the one of median time")
     return [replace(run, environment=environment) for run in runs]
 
 
-def _of_median_time(runs: list[Run]) -> Run:
+def _pick_median_run(runs: list[Run]) -> Run:
     return sorted(runs, key=lambda run: run.kernel_sum_us or 0)[(len(runs) - 1) // 2]
 
 
-def _ending(text: str, name: str) -> Run:
-    """People often give only the end of the output: the total, and the time by operator type."""
+def _parse_summary(text: str, name: str) -> Run:
+    """Read the end of the output alone: the total, and the time by operator type."""
     totals, doubts = _ranking(text)
-    total = figure(_TOTAL, text)
+    total = find_number(_TOTAL, text)
     run = Run(name, "rknn2", device="npu", reported_total_us=total, op_totals=totals)
-    doubts += left_out(lines_with(_TYPE_AND_UNIT, text))
-    return checked(replace(run, notes=(_DEBUG_MODE,)), doubts)
+    doubts += doubt_lines(lines_with(_TYPE_AND_UNIT, text))
+    return check_run(replace(run, notes=(_DEBUG_MODE,)), doubts)
 
 
 def _first_id(row: re.Match[str]) -> str | None:
@@ -99,7 +103,7 @@ def _first_id(row: re.Match[str]) -> str | None:
 def _run(table: Table, name: str) -> Run:
     timed = _has_times(table)
     kernels = tuple(_kernel(row, timed) for row in table.rows)
-    total = figure(_TOTAL, table.after) if timed else None
+    total = find_number(_TOTAL, table.after) if timed else None
     totals, gaps = _ranking(table.after)
     run = Run(
         name,
@@ -111,10 +115,10 @@ def _run(table: Table, name: str) -> Run:
         op_totals=totals if timed and not gaps else (),
         notes=(_DEBUG_MODE if timed else _ESTIMATES,),
     )
-    doubts = table.doubts(rf"{_TYPE_AND_UNIT}|(?:In|Out)putOperator:|%/")
+    doubts = table.find_doubts(rf"{_TYPE_AND_UNIT}|(?:In|Out)putOperator:|%/")
     if total != run.kernel_sum_us or total is None:
         doubts += _missing_rows(table)
-    return checked(run, doubts, slack_us=0.5)
+    return check_run(run, doubts, slack_us=0.5)
 
 
 def _has_times(table: Table) -> bool:
@@ -126,23 +130,23 @@ def _has_times(table: Table) -> bool:
     return any(len(some) > 1 and some[0].isdigit() and int(some[0]) for some in figures)
 
 
-def _missing_rows(table: Table) -> list[str]:
+def _missing_rows(table: Table) -> list[Doubt]:
     ids = {int(row["id"]) for row in table.rows}
     if len(ids) < max(ids) - min(*ids, 1) + 1:
-        return [cut_short("its rows' IDs have gaps")]
+        return [doubt_cut("its rows' IDs have gaps")]
     if min(ids) and table.rows[0]["op"] != "InputOperator":
-        return [cut_short("it starts after the model's input")]
+        return [doubt_cut("it starts after the model's input")]
     if max(table.rows, key=lambda row: int(row["id"]))["op"] != "OutputOperator":
-        return [cut_short("it ends before the model's output")]
+        return [doubt_cut("it ends before the model's output")]
     if len(ids) < len(table.rows):
-        return ["Some rows' IDs occur twice. Check whether the rows are repeated."]
+        return [Doubt("Some rows' IDs occur twice. Check whether the rows are repeated.")]
     return []
 
 
 def _kernel(row: re.Match[str], timed: bool) -> Kernel:
     figures = row["figures"].split()
     dtype = {"float": "float32"}.get(row["dtype"].lower(), row["dtype"].lower())
-    found = kernel(
+    found = make_kernel(
         row["name"] or f"row {row['id']}",
         row["op"],
         float(figures[0]) if timed and re.fullmatch(NUMBER, figures[0]) else None,
@@ -166,10 +170,10 @@ def _shapes(text: str) -> tuple[Shape, ...]:
     return tuple(tuple(map(int, dims.split(","))) for dims in listed)
 
 
-def _ranking(text: str) -> tuple[tuple[OpTotal, ...], list[str]]:
-    """The first row of each type, as a page may quote the table again; and signs of a cut."""
+def _ranking(text: str) -> tuple[tuple[OpTotal, ...], list[Doubt]]:
+    """Read the time by type. Only a type's first row counts, as a page may quote the table."""
     found = re.findall(_RANKING_ROW, "".join(re.split(_RANKING, text)[1:2]))
     rows = {row[0]: row for row in reversed(found) if row[0] != "Total"}
     ranked = sorted(rows.values(), key=lambda row: -int(row[2]))
-    totals = tuple(op_total(op, float(time), int(count)) for op, count, time, _ in ranked)
-    return totals, short_shares([float(share) for *_, share in ranked], step=0.02)
+    totals = tuple(make_op_total(op, float(time), int(count)) for op, count, time, _ in ranked)
+    return totals, check_shares([float(share) for *_, share in ranked], step=0.02)

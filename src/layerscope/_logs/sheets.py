@@ -1,4 +1,4 @@
-"""CSV as a tool wrote it or as a spreadsheet saved it again: any delimiter, any number style."""
+"""Reads CSV with any delimiter and number style, as a spreadsheet may have saved it again."""
 
 import csv
 import io
@@ -16,12 +16,12 @@ _EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # thousands, or three decimals
 
 
 def column_mark(title: str) -> str:
-    """The mark of a sheet that has a column of this title, wherever it stands."""
+    """Return a pattern that finds a sheet by the title of one of its columns."""
     return rf"(?i){title}{DELIMITER}|(?<![ \t]){DELIMITER}{title}"
 
 
 def read_sheet(log: Log, mark: str) -> list[list[str]]:
-    """The rows from the line with `mark` on, with plain numbers; none if there is no such line."""
+    """Read the rows from the line with `mark` on, if there is one, with plain numbers."""
     found = re.search(mark, log.raw)
     if not found:
         return []
@@ -54,7 +54,7 @@ def _cells(text: str, delimiter: str) -> list[list[str]]:
 
 
 def _decimal_point(cell: str) -> str | None:
-    """The character that a number shows to be the decimal point, if it shows one."""
+    """Return a number's decimal point, if the number alone shows which character that is."""
     marks = [char for char in cell if char in ".,"]
     if not marks or _EITHER.fullmatch(cell):
         return None

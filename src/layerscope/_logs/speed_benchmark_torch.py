@@ -4,14 +4,14 @@ import re
 
 from layerscope._logs.tables import (
     NUMBER,
-    checked,
+    check_run,
+    check_shares,
+    doubt_lines,
     file_name,
-    left_out,
-    op_total,
-    scaled,
-    sessions,
-    short_shares,
-    word,
+    find_text,
+    make_op_total,
+    rescale,
+    split_invocations,
 )
 from layerscope._logs.text import Log
 from layerscope._records import Latency, Run, Traits
@@ -31,7 +31,7 @@ def sniff(log: Log) -> bool:
 
 
 def parse(log: Log) -> list[Run]:
-    runs = [_run(text, log.name) for text in sessions(log.text, *_STAGES)]
+    runs = [_run(text, log.name) for text in split_invocations(log.text, *_STAGES)]
     return [run for run in runs if run.total_us is not None]
 
 
@@ -39,18 +39,18 @@ def _run(text: str, name: str) -> Run:
     average = re.search(_AVERAGE, text) or re.search(f"(?m){_AVERAGE}(?!\\n[\\d.])", text)
     # Versions that print milliseconds time their samples so too, though they label them "us".
     scale = 1e3 if average and average[1] == "Milli" else 1.0
-    mean = scaled(average[2], scale) if average else None
-    samples = tuple(scaled(value, scale) for value in re.findall(_SAMPLE, text))
+    mean = rescale(average[2], scale) if average else None
+    samples = tuple(rescale(value, scale) for value in re.findall(_SAMPLE, text))
     types = re.findall(_TYPE_ROW, text)
-    path = word(r"--model[=\s]([^\s\"']++)", text)
+    path = find_text(r"--model[=\s]([^\s\"']++)", text)
     run = Run(
         file_name(path) if path else name,
         "speed_benchmark_torch",
         latency_us=Latency.of(samples) if samples else Latency(mean=mean),
         reported_total_us=mean,
-        op_totals=tuple(op_total(op, scaled(time, 1e3)) for time, _, op in types),
+        op_totals=tuple(make_op_total(op, rescale(time, 1e3)) for time, _, op in types),
         samples_us=samples,
     )
     unread = re.findall(r"PyTorchObserver(?![^}]{0,200}\"\})[^\n]{0,60}", text)
     shares = [float(share) for _, share, _ in types]
-    return checked(run, left_out(unread) + short_shares(shares, step=1e-4))
+    return check_run(run, doubt_lines(unread) + check_shares(shares, step=1e-4))

@@ -1,7 +1,7 @@
-"""Finding a format's rows in cleaned text, and accounting for what lies between them.
+"""Finds a format's rows in cleaned text, and reports the lines between them.
 
-Patterns part fields with `\\s`, which is one space or line end, so a row that was wrapped or run
-together with others still matches. They start at a word and span a bounded number of words,
+Patterns separate fields with `\\s`, which is one space or line end, so a row that was wrapped or
+run together with others still matches. They start at a word and span a bounded number of words,
 which keeps the time linear.
 """
 
@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from layerscope._base.units import plural
 from layerscope._logs.kinds import classify, is_inserted
@@ -20,10 +20,16 @@ NUMBER = r"\d{1,15}(?:\.\d{1,20})?(?:[eE][+-]?\d\d?)?"
 INTEGER = r"\d{1,15}"
 MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}
 MOST_PASSES_APART = 8
-UNREAD = "of the table could not be read"
 
-_PARTIAL = "The log is partial"
 _ELLIPSIS = r"(?:\.{3,20}|省略)"
+
+
+class Doubt(NamedTuple):
+    """A sign that rows are missing: a cut in the log, or lines that could not be read."""
+
+    warning: str
+    is_cut: bool = False
+    unread_lines: int = 0
 
 
 @dataclass
@@ -35,16 +41,16 @@ class Table:
     between: list[str] = field(default_factory=list)
     after: str = ""
 
-    def doubts(self, hint: str) -> list[str]:
-        """Warnings of lines that may be rows: any inside, and those outside that hold `hint`."""
+    def find_doubts(self, hint: str) -> list[Doubt]:
+        """Report the unread lines inside the table, and those around it that match `hint`."""
         inside = "\n".join(self.between).split("\n")
-        return left_out([*inside, *lines_with(hint, f"{self.before}\n{self.after}")])
+        return doubt_lines([*inside, *lines_with(hint, f"{self.before}\n{self.after}")])
 
 
 def find_tables(
     row: str, text: str, heading: str, repeats: Callable[[re.Match[str]], str | None] | None = None
 ) -> list[Table]:
-    """A new table starts where `heading` lies between rows, or a row's key in `repeats` recurs."""
+    """Group the rows into tables. One starts at `heading`, or where a key of `repeats` recurs."""
     tables: list[Table] = []
     seen: set[str | None] = set()
     end = 0
@@ -69,8 +75,8 @@ def find_tables(
     return tables
 
 
-def sessions(text: str, *stages: str) -> list[str]:
-    """Cuts the output of several invocations apart. One prints each of `stages` once, in order."""
+def split_invocations(text: str, *stages: str) -> list[str]:
+    """Split the output of several invocations. Each prints the `stages` once, in order."""
     marks = sorted(
         (match.start(), stage)
         for stage, pattern in enumerate(stages)
@@ -80,11 +86,11 @@ def sessions(text: str, *stages: str) -> list[str]:
     return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
 
 
-def without_repeats(runs: list[Run], choose: Callable[[list[Run]], Run], which: str) -> list[Run]:
-    """Where a program printed a table for each of many inferences, one stands for them all."""
+def drop_repeats(runs: list[Run], choose: Callable[[list[Run]], Run], which: str) -> list[Run]:
+    """Keep one table where a program printed one for each of many inferences."""
     alike: dict[object, list[Run]] = {}
     for run in runs:
-        names = tuple(one.name for one in run.kernels)
+        names = tuple(kernel.name for kernel in run.kernels)
         alike.setdefault((names, run.precision, run.warnings), []).append(run)
     if all(len(group) <= MOST_PASSES_APART for group in alike.values()):
         return runs
@@ -98,25 +104,25 @@ def without_repeats(runs: list[Run], choose: Callable[[list[Run]], Run], which: 
     return kept
 
 
-def word(pattern: str, text: str) -> str | None:
-    """The first group of the first match."""
+def find_text(pattern: str, text: str) -> str | None:
+    """Return the first group of the first match."""
     match = re.search(pattern, text)
     return match[1] if match else None
 
 
-def figure(pattern: str, text: str, scale: float = 1.0) -> float | None:
-    """The number that `#` stands for in `pattern`, times `scale`. A space is any one gap."""
-    found = word(pattern.replace(" ", r"\s").replace("#", f"({NUMBER})(?!\\d)"), text)
-    return None if found is None else scaled(found, scale)
+def find_number(pattern: str, text: str, scale: float = 1.0) -> float | None:
+    """Find the number at `#` in `pattern`, times `scale`. A space also matches a line end."""
+    found = find_text(pattern.replace(" ", r"\s").replace("#", f"({NUMBER})(?!\\d)"), text)
+    return None if found is None else rescale(found, scale)
 
 
-def whole(pattern: str, text: str, scale: float = 1.0) -> int | None:
-    found = figure(pattern, text, scale)
+def find_integer(pattern: str, text: str, scale: float = 1.0) -> int | None:
+    found = find_number(pattern, text, scale)
     return None if found is None else round(found)
 
 
-def scaled(number: str | float, scale: float) -> float:
-    """Rounded, so that 0.407 ms is 407 µs and not 406.99999999999994."""
+def rescale(number: str | float, scale: float) -> float:
+    """Multiply and round, so that 0.407 ms is 407 µs and not 406.99999999999994."""
     return round(float(number) * scale, 6)
 
 
@@ -124,74 +130,82 @@ def file_name(path: str) -> str:
     return path.replace("\n", "").replace("\\", "/").rpartition("/")[2]
 
 
-def kernel(name: str, op: str | None, time_us: float | None, **fields: Any) -> Kernel:
-    """A kernel, classified by its operator and name unless `fields` say otherwise."""
+def make_kernel(name: str, op: str | None, time_us: float | None, **fields: Any) -> Kernel:
+    """Make a kernel, with the kind of its operator and name unless `fields` say otherwise."""
     kind, function = classify(op, name)
     found: dict[str, Any] = {"kind": kind, "function": function, "inserted": is_inserted(op, name)}
     return Kernel(name=name, op=op, time_us=time_us, **(found | fields))
 
 
-def op_total(op: str, time_us: float, count: int | None = None) -> OpTotal:
+def make_op_total(op: str, time_us: float, count: int | None = None) -> OpTotal:
     kind, function = classify(op)
     return OpTotal(op, kind, time_us, count, function)
 
 
 def main_dtype(kernels: Iterable[Kernel]) -> str | None:
-    """The type that most convolutions and matrix products use, or else most kernels."""
-    typed = [one for one in kernels if one.dtype and not one.inserted]
-    counts = Counter(one.dtype for one in [k for k in typed if k.kind in CONTRACTIONS] or typed)
+    """Return the type of most convolutions and matrix multiplications, or else of most kernels."""
+    typed = [kernel for kernel in kernels if kernel.dtype and not kernel.inserted]
+    counts = Counter(
+        kernel.dtype for kernel in [k for k in typed if k.kind in CONTRACTIONS] or typed
+    )
     return counts.most_common(1)[0][0] if counts else None
 
 
-def known(**values: str | None) -> Mapping[str, str]:
+def drop_empty(**values: str | None) -> Mapping[str, str]:
     return {key: value for key, value in values.items() if value}
 
 
-def left_out(lines: Iterable[str]) -> list[str]:
-    """Warnings about the lines of a table that were not read as rows. Rules are no loss."""
+def doubt_lines(lines: Iterable[str]) -> list[Doubt]:
+    """Report the lines of a table that were not read as rows. Ruled lines are ignored."""
     stripped = [line.strip() for line in lines]
-    unread = [line for line in stripped if re.search(r"[^\W_]", line)]
-    warnings = []
+    doubts = []
     if any(re.match(_ELLIPSIS, line) for line in stripped):
-        warnings.append(cut_short('"..." stands for rows that were left out'))
-    if unread:
-        warnings.append(
-            f"{plural(len(unread), 'line')} {UNREAD}, so rows may be missing; the first is "
-            f"{unread[0][:60]!r}. Use the log as the tool printed it."
+        doubts.append(doubt_cut('"..." stands for rows that were left out'))
+    if unread := [line for line in stripped if re.search(r"[^\W_]", line)]:
+        warning = (
+            f"{plural(len(unread), 'line')} of the table could not be read, so rows may be "
+            f"missing; the first is {unread[0][:60]!r}. Use the log as the tool printed it."
         )
-    return warnings
+        doubts.append(Doubt(warning, unread_lines=len(unread)))
+    return doubts
 
 
 def lines_with(hint: str, text: str) -> list[str]:
     return [line for line in text.split("\n") if re.search(hint, line)]
 
 
-def cut_short(sign: str) -> str:
-    return f"{_PARTIAL}: {sign}. Shares are of the rows that are there."
+def doubt_cut(sign: str) -> Doubt:
+    return Doubt(f"The log is partial: {sign}. Shares are of the rows that are there.", is_cut=True)
 
 
-def short_shares(shares: Sequence[float], step: float) -> list[str]:
-    """A warning if printed percentages, each rounded to `step`, fall short of 100."""
+def check_shares(shares: Sequence[float], step: float) -> list[Doubt]:
+    """Report a cut if printed percentages, each rounded to `step`, fall short of 100."""
     if sum(shares) >= 100 - step * len(shares) / 2 - 0.01 or not any(shares):
         return []
-    return [cut_short(f"its rows' printed shares add up to {sum(shares):.1f}%")]
+    return [doubt_cut(f"its rows' printed shares add up to {sum(shares):.1f}%")]
 
 
-def checked(run: Run, doubts: Sequence[str], slack_us: float | None = None) -> Run:
-    """Warns of `doubts`, which make the run partial.
+def check_run(run: Run, doubts: Sequence[Doubt], slack_us: float | None = None) -> Run:
+    """Add warnings for `doubts`, which also make the run partial.
 
     With `slack_us`, the rows must add up to the printed total within that much. If they do so
     exactly, no time is missing whatever the doubts.
     """
     rows, total = run.kernel_sum_us, run.reported_total_us
-    warnings, partial = list(doubts), bool(doubts)
+    doubts, partial = list(doubts), bool(doubts)
     if slack_us is not None and rows is not None and total is not None:
         sums = f"add up to {rows:,.0f} µs, but the printed total is {total:,.0f} µs"
         partial = rows < total - slack_us or (partial and abs(rows - total) > 0.5)
         if rows < total - slack_us:
-            warnings.append(cut_short(f"its rows {sums}"))
+            doubts.append(doubt_cut(f"its rows {sums}"))
         elif rows > total + slack_us:
-            warnings.append(f"The rows {sums}. Check whether some are repeated or damaged.")
-    signs = [warning for warning in warnings if warning.startswith(_PARTIAL)]
-    warnings = [one for one in warnings if one not in signs] + signs[-1:]  # the last says most
-    return replace(run, partial=run.partial or partial, warnings=(*run.warnings, *warnings))
+            doubts.append(Doubt(f"The rows {sums}. Check whether some are repeated or damaged."))
+    return add_warnings(replace(run, partial=run.partial or partial), doubts)
+
+
+def add_warnings(run: Run, doubts: Sequence[Doubt]) -> Run:
+    """Of several signs of a cut only the last is shown, because it is the most exact."""
+    cuts = [doubt.warning for doubt in doubts if doubt.is_cut]
+    warnings = (*run.warnings, *(doubt.warning for doubt in doubts if not doubt.is_cut), *cuts[-1:])
+    unread = run.unread_lines + sum(doubt.unread_lines for doubt in doubts)
+    return replace(run, warnings=warnings, unread_lines=unread)

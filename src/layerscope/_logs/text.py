@@ -1,11 +1,11 @@
-"""Undoes what terminals, loggers, forums and editors do to a log. No format does any of this."""
+"""Removes what terminals, loggers, forums and editors add to a log, for all formats."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
-from layerscope._logs.wrapping import is_wrapped, unwrapped
+from layerscope._logs.wrapping import is_wrapped, unwrap
 
 _COLOURS = (
     r"\x1b\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\x1b\[[\d;?]{0,30}[A-Za-z]|\x1b\(B"
@@ -71,9 +71,9 @@ class Log:
         return collapse(self.raw)
 
 
-def plain(text: str) -> str:
-    """The text without colours, odd characters and markup, but with its lines as they are."""
-    text = _unescaped(_out_of_notebook(text))
+def clean_text(text: str) -> str:
+    """Remove colours, unusual characters and markup, but keep the lines as they are."""
+    text = _unescape(_extract_notebook_output(text))
     return _without_line_numbers(_without_markup(_plain_characters(text)))
 
 
@@ -82,14 +82,14 @@ def seems_wrapped(*texts: str) -> bool:
 
 
 def unwrap_candidates(text: str) -> Iterator[str]:
-    """The ways to read `plain` text if its lines were wrapped, without prefixes."""
-    yield from map(without_prefixes, unwrapped(text, _PREFIX))  # a terminal wraps prefixes too
-    if (bare := without_prefixes(text)) != text:
-        yield from unwrapped(bare, _PREFIX)  # a logger puts prefixes on lines that were wrapped
+    """Yield each way to join the wrapped lines of cleaned text, without prefixes."""
+    yield from map(strip_prefixes, unwrap(text, _PREFIX))  # a terminal wraps prefixes too
+    if (bare := strip_prefixes(text)) != text:
+        yield from unwrap(bare, _PREFIX)  # a logger puts prefixes on lines that were wrapped
 
 
 def collapse(text: str) -> str:
-    """One space or line end between words, with no blank lines and no bars between cells."""
+    """Leave one space or line end between words, with no blank lines and no bars between cells."""
     lines = (" ".join(_without_bars(line).split()) for line in text.split("\n"))
     text = "\n".join(filter(None, lines))
     # ncnn's bar after a time is the mark of its rows.
@@ -106,7 +106,7 @@ def _without_bars(line: str) -> str:
     return line.replace("│", " ")
 
 
-def _out_of_notebook(text: str) -> str:
+def _extract_notebook_output(text: str) -> str:
     """Jupyter keeps what a cell printed as a list of JSON strings, one for each line."""
     if '"output_type"' not in text:
         return text
@@ -116,7 +116,7 @@ def _out_of_notebook(text: str) -> str:
     return "\n".join(json.loads(line, strict=False).removesuffix("\n") for line in lines) or text
 
 
-def _unescaped(text: str) -> str:
+def _unescape(text: str) -> str:
     """RKNN's calls return their table as a string, which is then shown by repr() or in JSON."""
     if "\\n" not in text or not re.search(r"(?:---|===|\(us\)) {0,80}\\n", text):
         return text
@@ -124,7 +124,7 @@ def _unescaped(text: str) -> str:
 
 
 def _without_line_numbers(text: str) -> str:
-    """As of `cat -n` or `grep -n`. A table's own numbers don't stand before its header or rules."""
+    """Remove the numbers of `cat -n` or `grep -n`. Unlike a table's, they are on every line."""
     if not text.lstrip()[:1].isdigit():
         return text
     lines = [re.fullmatch(r" *\d{1,9}(?:[:\t ]|$)(.*)", line) for line in text.strip().split("\n")]
@@ -156,7 +156,7 @@ def _without_markup(text: str) -> str:
     return re.sub(r"\\([_*\[\]|])", r"\1", re.sub(f"(?m){_FENCES}", "", text))
 
 
-def without_prefixes(text: str) -> str:
+def strip_prefixes(text: str) -> str:
     text = re.sub(_PREFIX, "", text)
     for _ in range(3):
         if not (tag := _common_tag(text)):
@@ -166,7 +166,7 @@ def without_prefixes(text: str) -> str:
 
 
 def _common_tag(text: str) -> str | None:
-    """The pattern of a prefix of no known logger, such as "[worker 3] ", if most lines have it."""
+    """Return a pattern for an unknown prefix that most lines have, such as "[worker 3] "."""
     lines = [line for line in text[:1_000_000].split("\n") if line.strip()]
     tags = Counter(re.sub(r"\d+", "0", tag[0]) for line in lines if (tag := re.match(_TAG, line)))
     for common, count in tags.most_common(1):

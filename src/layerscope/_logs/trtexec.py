@@ -2,23 +2,23 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
-from layerscope._logs.arrays import Array, find_arrays
+from layerscope._logs.arrays import Array, JsonObject, find_arrays
 from layerscope._logs.tables import (
-    checked,
-    cut_short,
-    figure,
+    Doubt,
+    check_run,
+    check_shares,
+    doubt_cut,
+    doubt_lines,
+    drop_empty,
     file_name,
+    find_integer,
+    find_number,
     find_tables,
-    kernel,
-    known,
-    left_out,
-    scaled,
-    sessions,
-    short_shares,
-    whole,
-    word,
+    find_text,
+    make_kernel,
+    rescale,
+    split_invocations,
 )
 from layerscope._logs.text import Log
 from layerscope._records import Advice, Kernel, Latency, Run, Traits
@@ -82,59 +82,63 @@ def sniff(log: Log) -> bool:
 
 
 def _bare_rows(text: str) -> list[re.Match[str]]:
-    """Rows pasted without their header, which are told by their numbers of decimals."""
+    """Find rows that were pasted without their header, by their numbers of decimals."""
     rows = list(re.finditer(_BARE_ROW, text)) if re.search(r"\.\d{4} \d++\.\d\b", text) else []
     return rows if len(rows) >= 3 else []
 
 
 def parse(log: Log) -> list[Run]:
     arrays = find_arrays(log.raw, "name|count|averageMs") if '"averageMs"' in log.raw else []
-    runs = [_exported(array, log.name) for array in arrays]
-    runs += [_printed(text, log.name) for text in sessions(log.text, *_STAGES)]
-    return [_with_caveats(run) for run in runs if run.kernels or run.reported_total_us is not None]
+    runs = [_parse_json(array, log.name) for array in arrays]
+    runs += [_parse_text(text, log.name) for text in split_invocations(log.text, *_STAGES)]
+    return [_add_notes(run) for run in runs if run.kernels or run.reported_total_us is not None]
 
 
-def _exported(array: Array, name: str) -> Run:
+def _parse_json(array: Array, name: str) -> Run:
     entries = [entry for entry in array.objects if set(entry) != {"count"}]
     layers = [entry for entry in entries if _is_layer(entry)]
-    kernels = tuple(kernel(one["name"], None, scaled(one["averageMs"], 1e3)) for one in layers)
-    doubts = array.doubts + left_out(str(entry) for entry in entries if not _is_layer(entry))
-    if not doubts and all(_is_figure(one.get("percentage")) for one in layers):
-        doubts = short_shares([one["percentage"] for one in layers], step=1e-4)
-    return checked(Run(name, "trtexec", device="gpu", kernels=kernels), doubts)
+    kernels = tuple(
+        make_kernel(layer["name"], None, rescale(layer["averageMs"], 1e3)) for layer in layers
+    )
+    doubts = array.doubts + doubt_lines(str(entry) for entry in entries if not _is_layer(entry))
+    if not doubts and all(_is_figure(layer.get("percentage")) for layer in layers):
+        doubts = check_shares([layer["percentage"] for layer in layers], step=1e-4)
+    return check_run(Run(name, "trtexec", device="gpu", kernels=kernels), doubts)
 
 
-def _is_figure(value: Any) -> bool:
+def _is_figure(value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < 1e15
 
 
-def _is_layer(entry: dict[str, Any]) -> bool:
+def _is_layer(entry: JsonObject) -> bool:
     return isinstance(entry.get("name"), str) and _is_figure(entry.get("averageMs"))
 
 
-def _printed(text: str, name: str) -> Run:
+def _parse_text(text: str, name: str) -> Run:
     run = _summary(text, name)
     if header := re.search(_HEADER, text):
         rows, doubts = _rows(text[header.end() :], name_first=header[0].startswith("Layer"))
     elif bare := _bare_rows(text):
         rows, doubts = _rows(text[bare[0].start() :], name_first=bool(bare[-1][1]))
     else:
-        return checked(run, [cut_short("its table is missing")] if "=== Profile" in text else [])
+        return check_run(run, [doubt_cut("its table is missing")] if "=== Profile" in text else [])
     total = rows.pop()[1] if rows and rows[-1][0] == "Total" else None
-    times = _times([row for _, row in rows], whole(r"Profile \(# iterations", text))
-    kernels = tuple(kernel(name, None, time) for (name, _), time in zip(rows, times, strict=True))
+    times = _times([row for _, row in rows], find_integer(r"Profile \(# iterations", text))
+    kernels = tuple(
+        make_kernel(name, None, time) for (name, _), time in zip(rows, times, strict=True)
+    )
     if total is None:
-        doubts.append(cut_short("it ends before the row with the total"))
-        return checked(replace(run, kernels=kernels), doubts)
+        doubts.append(doubt_cut("it ends before the row with the total"))
+        return check_run(replace(run, kernels=kernels), doubts)
     # The column of sums has more digits than that of averages, so it shows any missing row.
     share = sum(float(row["sum"]) for _, row in rows) + 0.005 * (len(rows) + 1)
     if share < float(total["sum"]) * (1 - 1e-5):
-        doubts.append(cut_short(f"its rows hold {share / float(total['sum']):.1%} of the total"))
-    run = replace(run, kernels=kernels, reported_total_us=scaled(total["avg"], 1e3))
-    return checked(run, doubts)
+        doubts.append(doubt_cut(f"its rows hold {share / float(total['sum']):.1%} of the total"))
+    run = replace(run, kernels=kernels, reported_total_us=rescale(total["avg"], 1e3))
+    return check_run(run, doubts)
 
 
-def _rows(text: str, name_first: bool) -> tuple[list[tuple[str, re.Match[str]]], list[str]]:
+def _rows(text: str, name_first: bool) -> tuple[list[tuple[str, re.Match[str]]], list[Doubt]]:
     """Names hold spaces, so a name is all that lies between two rows' figures."""
     rows, unread = [], []
     for table in find_tables(_FIGURES, text, _HEADER)[:1]:
@@ -150,27 +154,28 @@ def _rows(text: str, name_first: bool) -> tuple[list[tuple[str, re.Match[str]]],
             rows.append(("Total" if is_total else kept, row))
             if is_total:
                 break
-    return rows, left_out(unread)
+    return rows, doubt_lines(unread)
 
 
 def _times(rows: list[re.Match[str]], iterations: int | None) -> list[float]:
-    """The printed averages, unless their rounding (to 10 µs in TensorRT 7) distorts the sum."""
-    printed = [scaled(row["avg"], 1e3) for row in rows]
+    """Use the printed averages, unless their rounding (to 10 µs in TensorRT 7) distorts the sum."""
+    printed = [rescale(row["avg"], 1e3) for row in rows]
     if not iterations or iterations < 100:
         return printed
-    exact = [scaled(row["sum"], 1e3 / iterations) for row in rows]
-    error = sum(abs(one - other) for one, other in zip(printed, exact, strict=True))
+    exact = [rescale(row["sum"], 1e3 / iterations) for row in rows]
+    error = sum(abs(time - other) for time, other in zip(printed, exact, strict=True))
     return exact if error > 0.01 * sum(exact) else printed
 
 
 def _summary(text: str, name: str) -> Run:
-    compute = word(rf"({_COMPUTE}[\s\S]{{0,260}})", text) or ""
+    compute = find_text(rf"({_COMPUTE}[\s\S]{{0,260}})", text) or ""
     low, high, mean, median = (
-        figure(rf"{key}(?: =|:) # ms", compute, 1e3) for key in ("min", "max", "mean", "median")
+        find_number(rf"{key}(?: =|:) # ms", compute, 1e3)
+        for key in ("min", "max", "mean", "median")
     )
-    p90 = figure(r"percentile\(90%\) = # ms", compute, 1e3)
-    path = word(r"--(?:onnx|loadEngine|deploy|uff)=(\S++)", text)
-    allowed = word(r"Precision:\s(FP32[+\w]{0,40})", text) or ""
+    p90 = find_number(r"percentile\(90%\) = # ms", compute, 1e3)
+    path = find_text(r"--(?:onnx|loadEngine|deploy|uff)=(\S++)", text)
+    allowed = find_text(r"Precision:\s(FP32[+\w]{0,40})", text) or ""
     built = "--loadEngine" not in text  # a loaded engine has its own precision, whatever the flags
     return Run(
         file_name(path) if path else name,
@@ -181,26 +186,26 @@ def _summary(text: str, name: str) -> Run:
         ),
         latency_us=Latency(median, p90, mean, low, high),
         reported_total_us=mean,
-        environment=known(chip=word(r"Selected\sDevice:\s([^\n]{1,60})", text)),
+        environment=drop_empty(chip=find_text(r"Selected\sDevice:\s([^\n]{1,60})", text)),
     )
 
 
-def _with_caveats(run: Run) -> Run:
-    names = [one.name for one in run.kernels]
+def _add_notes(run: Run) -> Run:
+    names = [kernel.name for kernel in run.kernels]
     notes = [_FOREIGN] if any(name.startswith("{") for name in names) else []
     if not any(name.endswith(" to nvm") for name in names):
         return replace(run, notes=tuple(notes))
-    kernels = _without_blame(run.kernels)
+    kernels = _mark_dla_waits(run.kernels)
     return replace(run, kernels=kernels, notes=(*notes, _DLA_WAIT))
 
 
-def _without_blame(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
-    """The reformat that waits for a DLA's block is of unknown kind, so no finding blames it."""
+def _mark_dla_waits(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
+    """Give the reformat that waits for a DLA's block no kind, so that no finding blames it."""
     marked, running = [], False
-    for one in kernels:
-        if one.name.startswith("{"):
-            one, running = replace(one, unit="DLA"), True
-        elif running and not one.name.endswith(" finish"):
-            one, running = replace(one, kind="unknown", function=None, inserted=False), False
-        marked.append(one)
+    for kernel in kernels:
+        if kernel.name.startswith("{"):
+            kernel, running = replace(kernel, unit="DLA"), True
+        elif running and not kernel.name.endswith(" finish"):
+            kernel, running = replace(kernel, kind="unknown", function=None, inserted=False), False
+        marked.append(kernel)
     return tuple(marked)
