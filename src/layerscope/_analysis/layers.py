@@ -25,7 +25,7 @@ class _Node:
 
 
 class _Tree:
-    """Nodes are made on first mention, so siblings stand in the order that they ran."""
+    """The tree of layers. A node is made on first use, so siblings are in running order."""
 
     def __init__(self, graph: Graph) -> None:
         self._modules = {module.path: module for module in graph.modules}
@@ -72,7 +72,7 @@ def build_layers(graph: Graph, operators: Sequence[Operator]) -> tuple[Layer, ..
 
 
 def _find_boundaries(graph: Graph, tree: _Tree) -> None:
-    """An activation is an output of each layer that it leaves, and an input of each it enters."""
+    """Find each layer's inputs and outputs: the activations that enter it and leave it."""
     made_in: dict[str, tuple[_Node, ...]] = {}
 
     def cross(tensor: Tensor, target: tuple[_Node, ...]) -> None:
@@ -98,10 +98,10 @@ def _find_boundaries(graph: Graph, tree: _Tree) -> None:
 
 def _add_layers(node: _Node, layers: list[Layer]) -> Layer:
     """Append the node's layer and then those beneath it, of which its figures are made."""
-    place = len(layers)
+    index = len(layers)
     children = [_add_layers(child, layers) for child in node.children]
-    layers.insert(place, _layer(node, children))
-    return layers[place]
+    layers.insert(index, _layer(node, children))
+    return layers[index]
 
 
 class _Sums(NamedTuple):
@@ -113,7 +113,7 @@ class _Sums(NamedTuple):
 
 
 def _sums(parts: Sequence[Operator | Layer]) -> _Sums:
-    """Unknown arithmetic is left out, as `uncounted` tells of it; unknown bytes spoil the sum."""
+    """Add up the parts. Unknown MACs are left out, and unknown bytes make their sum unknown."""
     macs = flops = 0
     read: int | None = 0
     written: int | None = 0

@@ -6,7 +6,7 @@ from layerscope._records import Graph, Model
 
 
 def estimate(model: Model) -> int | None:
-    """Weights plus peak activations, which limits are held to where nothing was measured."""
+    """Estimate memory as weights plus peak activations, for a model that was not measured."""
     weights, activations = model.totals.weight_bytes, model.totals.peak_activation_bytes
     return None if weights is None or activations is None else weights + activations
 
@@ -19,13 +19,13 @@ def live_bytes(graph: Graph) -> list[int | None]:
     """
     made = {t.name: (0, t.nbytes) for t in graph.inputs if t.base is None}
     last_use: dict[str, int] = {}
-    for place, op in enumerate(graph.ops):
+    for index, op in enumerate(graph.ops):
         for tensor in op.inputs:
-            last_use[tensor.base or tensor.name] = place
+            last_use[tensor.base or tensor.name] = index
         for tensor in op.outputs:
-            last_use[tensor.base or tensor.name] = place
+            last_use[tensor.base or tensor.name] = index
             if tensor.base is None and tensor.role == "activation":
-                made.setdefault(tensor.name, (place, tensor.nbytes))
+                made.setdefault(tensor.name, (index, tensor.nbytes))
     end = len(graph.ops)
     last_use.update((tensor.base or tensor.name, end - 1) for tensor in graph.outputs)
 

@@ -1,4 +1,4 @@
-"""From a graph to the costed model that a report holds."""
+"""Counts a graph, and builds the Model that a report holds."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -143,7 +143,7 @@ def _uncounted(graph: Graph, operators: Sequence[Operator]) -> tuple[Uncounted, 
 def _training(backward: Backward, trainable: Sequence[Weight]) -> Training:
     gradients = sum(weight.bytes for weight in trainable)
     return Training(
-        backward_macs=sum(one.macs for one in map(cost, backward.ops) if one),
+        backward_macs=sum(part.macs for part in map(cost, backward.ops) if part),
         saved_activation_bytes=total_bytes(backward.saved),
         gradient_bytes=gradients,
         optimizer_bytes={name: states * gradients for name, states in OPTIMIZER_STATES.items()},
@@ -151,12 +151,12 @@ def _training(backward: Backward, trainable: Sequence[Weight]) -> Training:
 
 
 def _decoding(step: DecodeStep) -> Decoding:
-    costs = [one for one in map(cost, step.ops) if one]
+    costs = [part for part in map(cost, step.ops) if part]
     return Decoding(
         context=step.context,
         kv_cache_bytes=total_bytes(step.cache),
-        step_macs=sum(one.macs for one in costs),
-        step_flops=sum(one.flops for one in costs),
+        step_macs=sum(part.macs for part in costs),
+        step_flops=sum(part.flops for part in costs),
     )
 
 

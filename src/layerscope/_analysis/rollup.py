@@ -21,11 +21,11 @@ class Group:
 
 
 def group_kernels(kernels: Iterable[Kernel], key: Callable[[Kernel], str]) -> list[Group]:
-    """The costliest group first."""
+    """Group the kernels by `key`, with the slowest group first."""
     members: dict[str, list[Kernel]] = defaultdict(list)
     for kernel in kernels:
         members[key(kernel)].append(kernel)
-    return _ranked(
+    return _sort_by_time(
         Group(
             name,
             len(group),
@@ -39,20 +39,20 @@ def group_kernels(kernels: Iterable[Kernel], key: Callable[[Kernel], str]) -> li
 
 
 def by_kind(run: Run) -> list[Group]:
-    """Activations stand apart by function. A log's own totals serve where rows are missing."""
+    """Group by kind, and activations by function. Use a log's totals if rows are missing."""
     if not run.op_totals or (run.kernels and not run.partial):
         return group_kernels(run.kernels, kind_label)
     totals: dict[str, list[OpTotal]] = defaultdict(list)
     for total in run.op_totals:
         totals[kind_label(total)].append(total)
-    return _ranked(
-        Group(name, _known_sum(one.count for one in group), sum(one.time_us for one in group))
+    return _sort_by_time(
+        Group(name, _known_sum(row.count for row in group), sum(row.time_us for row in group))
         for name, group in totals.items()
     )
 
 
 def by_unit(run: Run) -> list[Group]:
-    """Nothing where all ran in one place."""
+    """Group by compute unit. Returns nothing if all kernels ran on the same one."""
     groups = group_kernels(run.kernels, lambda kernel: kernel.unit or "not stated")
     return groups if len(groups) > 1 else []
 
@@ -66,5 +66,5 @@ def _known_sum(values: Iterable[N | None]) -> N | None:
     return sum(known) if known else None
 
 
-def _ranked(groups: Iterable[Group]) -> list[Group]:
+def _sort_by_time(groups: Iterable[Group]) -> list[Group]:
     return sorted(groups, key=lambda group: (group.time_us or 0, group.cycles or 0), reverse=True)

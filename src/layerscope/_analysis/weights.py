@@ -1,15 +1,13 @@
 """Statistics of a weight's values."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from layerscope._records import WeightValues
+from layerscope._request import Array
 
 
-def weight_values(array: NDArray[Any]) -> WeightValues:
-    """Takes any array that numpy can cast to a float. A complex one gives its magnitudes."""
+def weight_values(array: Array) -> WeightValues:
+    """Summarise an array that numpy can cast to float. Complex values give their magnitudes."""
     values = np.abs(array) if array.dtype.kind == "c" else array
     if values.dtype.kind not in "fiu":
         values = values.astype(np.float32)

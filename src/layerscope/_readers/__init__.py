@@ -12,7 +12,7 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, require
@@ -24,7 +24,7 @@ from layerscope._request import Array, Loaded, Source
 ZOOS = {"torchvision": "torchvision", "timm": "timm", "hf": "transformers"}
 """The prefix of each zoo, which is also its extra, and its package."""
 
-_CODE = re.compile(r"(?P<place>.+\.py|[A-Za-z_][\w.]*):(?P<name>[^\W\d][\w.]*)")
+_CODE = re.compile(r"(?P<module>.+\.py|[A-Za-z_][\w.]*):(?P<name>[^\W\d][\w.]*)")
 
 
 def load(source: Source, *, run: bool) -> Loaded:
@@ -41,7 +41,7 @@ def load(source: Source, *, run: bool) -> Loaded:
             require("torch", zoo)  # the zoo's extra, as torch's own would not be enough
             return _load_as("torch", source, run)
         if code := _CODE.fullmatch(text):
-            built = factory.build(source, code["place"], code["name"])
+            built = factory.build(source, code["module"], code["name"])
             loaded = _load_as(object_format(built.model), built, run)
             return replace(loaded, name=text, source=source, random_weights=not source.checkpoint)
         for program in (f"{path}.json", f"{path}.pdmodel"):  # Paddle names a model by a prefix
@@ -84,7 +84,7 @@ def _load_as(format_name: str, source: Source, run: bool) -> Loaded:
     return loaded
 
 
-def is_code(model: Any) -> bool:
+def is_code(model: object) -> bool:
     """Whether loading this MODEL runs the user's own code."""
     if not isinstance(model, str) or os.path.exists(model):
         return False
@@ -108,7 +108,7 @@ def feeds(loaded: Loaded) -> dict[str, Array]:
     return arrays
 
 
-def _reader_of(loaded: Loaded) -> Any:
+def _reader_of(loaded: Loaded) -> ModuleType:
     known = FORMATS[loaded.format]
     if known.reader is None:
         raise LayerscopeError(
@@ -118,5 +118,5 @@ def _reader_of(loaded: Loaded) -> Any:
     return _reader(known.reader)
 
 
-def _reader(name: str) -> Any:
+def _reader(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{name}")

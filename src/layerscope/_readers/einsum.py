@@ -18,8 +18,8 @@ def einsum_products(equation: str, shapes: Sequence[Shape]) -> list[tuple[int, i
     if not arrow or "..." in right:
         kept.update(index for term in terms for index in term if not index.isalpha())
     products, done = [], terms[0]
-    for place, term in enumerate(terms[1:], 2):
-        needed = kept.union(*terms[place:])
+    for position, term in enumerate(terms[1:], 2):
+        needed = kept.union(*terms[position:])
         both = {index: max(done.get(index, 0), term.get(index, 0)) for index in done | term}
         contracted = [i for i in done if i not in needed and term.get(i) == done[i]]
         done = {index: size for index, size in both.items() if index in needed}

@@ -5,7 +5,7 @@ import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import check_input_file
@@ -40,7 +40,7 @@ BARE_WEIGHTS = (
 _HEAD_BYTES = 65536
 
 
-def object_format(model: Any) -> str:
+def object_format(model: object) -> str:
     torch, paddle = sys.modules.get("torch"), sys.modules.get("paddle")
     if torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         return "torch"
@@ -90,7 +90,7 @@ def file_format(path: Path) -> str:
 
 
 def _paddle_weights(path: Path) -> str:
-    """By name, since the content is a plain pickle or has no signature at all."""
+    """Explain a Paddle weights file. Only its suffix identifies it."""
     if path.suffix == ".pdparams":
         return f"{path} {BARE_WEIGHTS.format(path=path)}"
     return f"{path} holds weights only. Give the {path.stem}.json or {path.stem}.pdmodel beside it."

@@ -4,29 +4,37 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from layerscope._records import Shape
 from layerscope._request import InputSpec, Source
-from layerscope.compat._paddle_run import ArgumentError, is_shape, observed, paddle, settled
+from layerscope.compat._paddle_run import (
+    ArgumentError,
+    Layer,
+    count_with_observer,
+    fix_free_size,
+    is_shape,
+    paddle,
+)
 
 _HEADS = ("Layer Name", "Input Shape", "Output Shape", "Params", "Flops")
-Formula = Callable[[Any, Shape, Shape], int]
+Formula = Callable[[Layer, Shape, Shape], int]
+Hook = Callable[..., None]
+_Row = tuple[str, list[int], list[int], int, int]
 
 
-def _bias(layer: Any, x: Shape, y: Shape) -> int:
+def _bias(layer: Layer, x: Shape, y: Shape) -> int:
     return prod(y) * (layer.bias is not None)
 
 
-def _transposed(layer: Any, x: Shape, y: Shape) -> int:
+def _transposed(layer: Layer, x: Shape, y: Shape) -> int:
     """Paddle charges the kernel for each output, although it is applied once for each input."""
     channels, _, *kernel = layer.weight.shape
     return int(prod(y) * (channels // layer._groups) * prod(kernel) + _bias(layer, x, y))
 
 
-def _adaptive_pool(layer: Any, x: Shape, y: Shape) -> int:
+def _adaptive_pool(layer: Layer, x: Shape, y: Shape) -> int:
     return prod(y) * (prod(a // b for a, b in zip(x[2:], y[2:], strict=True)) + 1)
 
 
@@ -53,7 +61,7 @@ _FORMULAS = {
 
 
 def count_flops(
-    net: Any, input_size: Any, custom: Mapping[type, Any], detail: bool
+    net: Layer, input_size: object, custom: Mapping[type, Hook], detail: bool
 ) -> tuple[list[str], int]:
     """The lines to print, and the total."""
     if isinstance(net, paddle.static.Program):
@@ -66,19 +74,21 @@ def count_flops(
         return [], -1
     if not is_shape(input_size):
         raise ArgumentError("input_size is one shape with its batch, such as [1, 3, 224, 224].")
-    leaves = {id(one): one for one in net.sublayers(include_self=True) if not one.sublayers()}
-    rows = _rows(net, settled(input_size), list(leaves.values()), custom)
-    params, total = (sum(row[column] for row in rows) for column in (3, 4))
+    leaves = {id(sub): sub for sub in net.sublayers(include_self=True) if not sub.sublayers()}
+    rows = _rows(net, fix_free_size(input_size), list(leaves.values()), custom)
+    params, total = sum(row[3] for row in rows), sum(row[4] for row in rows)
     lines = [_coverage(kind, custom) for kind in dict.fromkeys(map(type, leaves.values()))]
     lines += _grid(rows) if detail else ()
     return [*lines, f"Total Flops: {total}     Total Params: {params}"], total
 
 
-def _rows(net: Any, shape: Shape, leaves: Sequence[Any], custom: Mapping[type, Any]) -> list[Any]:
+def _rows(
+    net: Layer, shape: Shape, leaves: Sequence[Layer], custom: Mapping[type, Hook]
+) -> list[_Row]:
     counts: Counter[int] = Counter()
     last: dict[int, tuple[str, Shape, Shape]] = {}
 
-    def note(path: str, layer: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def note(path: str, layer: Layer, inputs: tuple[object, ...], output: object) -> None:
         x, y = _first_shape(inputs), _first_shape(output)
         last[id(layer)] = path, x, y
         if type(layer) in custom:
@@ -86,7 +96,7 @@ def _rows(net: Any, shape: Shape, leaves: Sequence[Any], custom: Mapping[type, A
         elif type(layer) in _FORMULAS:
             counts[id(layer)] += _FORMULAS[type(layer)](layer, x, y)
 
-    model = observed(Source(net, (InputSpec(shape),)), note)
+    model = count_with_observer(Source(net, (InputSpec(shape),)), note)
     macs, rows = {layer.path: layer.own_macs for layer in model.layers}, []
     for layer in (leaf for leaf in leaves if id(leaf) in last):
         path, x, y = last[id(layer)]
@@ -97,21 +107,21 @@ def _rows(net: Any, shape: Shape, leaves: Sequence[Any], custom: Mapping[type, A
     return rows
 
 
-def _first_shape(value: Any) -> Shape:
+def _first_shape(value: object) -> Shape:
     if isinstance(value, list | tuple) and value:
         return _first_shape(value[0])
     return tuple(getattr(value, "shape", ()))
 
 
-def _by_hook(hook: Any, layer: Any, inputs: Any, output: Any) -> int:
-    """The attribute is gone again after the run, as all changes to the layer are."""
+def _by_hook(hook: Hook, layer: Layer, inputs: object, output: object) -> int:
+    """Count a layer with the user's hook. The attribute that it sets is removed after the run."""
     layer.total_ops = paddle.zeros([1], "int64")
     hook(layer, inputs, output)
     return int(np.sum(np.asarray(layer.total_ops)))
 
 
-def _coverage(kind: type, custom: Mapping[type, Any]) -> str:
-    """Scripts may look for these lines, so they are worded as Paddle prints them."""
+def _coverage(kind: type, custom: Mapping[type, Hook]) -> str:
+    """Say how a class is counted, in Paddle's words, because scripts may look for them."""
     if kind in custom:
         return f"Customize Function has been applied to {kind}"
     if kind in _FORMULAS:
@@ -119,7 +129,7 @@ def _coverage(kind: type, custom: Mapping[type, Any]) -> str:
     return f"Cannot find suitable count function for {kind}. Treat it as zero FLOPs."
 
 
-def _grid(rows: Sequence[Sequence[Any]]) -> Iterator[str]:
+def _grid(rows: Sequence[_Row]) -> Iterator[str]:
     cells = [list(map(str, row)) for row in (_HEADS, *rows)]
     widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
     rule = f"+{'+'.join('-' * width for width in widths)}+"

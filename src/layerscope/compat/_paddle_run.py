@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import TypeGuard
 
 from layerscope import _readers
 from layerscope._analysis.model import analyse
@@ -14,19 +14,20 @@ from layerscope._request import Source
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     paddle = require("paddle", "paddle")
+    from paddle.nn import Layer as Layer
 
 
 class ArgumentError(LayerscopeError, ValueError):
     """Callers of the originals catch ValueError."""
 
 
-def is_shape(value: Any) -> bool:
+def is_shape(value: object) -> TypeGuard[Sequence[int]]:
     return isinstance(value, list | tuple) and all(
         size is None or isinstance(size, Integral) for size in value
     )
 
 
-def settled(shape: Sequence[int | None]) -> Shape:
+def fix_free_size(shape: Sequence[int | None]) -> Shape:
     """The shape with 1 for its free size, of which there may be one."""
     free = [size is None or size == -1 for size in shape]
     sizes = tuple(1 if is_free else int(s or 0) for s, is_free in zip(shape, free, strict=True))
@@ -38,8 +39,10 @@ def settled(shape: Sequence[int | None]) -> Shape:
     return sizes
 
 
-def observed(source: Source, observer: Callable[[str, Any, tuple[Any, ...], Any], None]) -> Model:
-    """The costed model. `observer(path, layer, inputs, output)` hears of each call of a layer."""
+def count_with_observer(
+    source: Source, observer: Callable[[str, Layer, tuple[object, ...], object], None]
+) -> Model:
+    """Count the model, and call `observer(path, layer, inputs, output)` after each layer."""
     from layerscope._readers.paddle import layers
 
     return analyse(layers.read(_readers.load(source, run=True), observer=observer))

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 from layerscope._request import InputSpec, Source, make_array
 from layerscope._request.inputs import dtype_name
-from layerscope.compat._paddle_run import ArgumentError, is_shape, observed, paddle, settled
+from layerscope.compat._paddle_run import (
+    ArgumentError,
+    Layer,
+    count_with_observer,
+    fix_free_size,
+    is_shape,
+    paddle,
+)
 
 _HEADS = ("Layer (type)", "Input Shape", "Output Shape", "Param #")
 _LEAST_WIDTHS = (15, 20, 20, 15)
@@ -14,14 +21,14 @@ _MEGABYTE_OF_FLOATS = 2**20 / 4
 
 
 class _Row(NamedTuple):
-    inputs: Any
-    outputs: Any
+    inputs: object
+    outputs: object
     params: int
     trainable: int
 
 
 def summarise(
-    net: Any, input_size: Any, dtypes: Any, given: Any, batch: int | None
+    net: Layer, input_size: object, dtypes: object, given: Any, batch: int | None
 ) -> tuple[str, dict[str, int]]:
     if not isinstance(net, paddle.nn.Layer):
         raise ArgumentError(f"A {type(net).__name__} is not a layer. Give a paddle.nn.Layer.")
@@ -35,11 +42,11 @@ def summarise(
     )
     rows: dict[str, _Row] = {}
 
-    def note(path: str, layer: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def note(path: str, layer: Layer, inputs: tuple[object, ...], output: object) -> None:
         if _has_row(layer, is_root=not path):
             rows[_label(layer, len(rows))] = _row(layer, inputs, output)
 
-    observed(Source(net, args=args), note)
+    count_with_observer(Source(net, args=args), note)
     totals = {
         "total_params": sum(row.params for row in rows.values()),
         "trainable_params": sum(row.trainable for row in rows.values()),
@@ -47,20 +54,20 @@ def summarise(
     return _text(rows, _elements(sizes), **totals), totals
 
 
-def _sizes(value: Any, batch: int | None) -> Any:
+def _sizes(value: object, batch: int | None) -> object:
     """A shape as a tuple, or any nesting of shapes in lists."""
     if isinstance(value, paddle.static.InputSpec):
-        return settled(value.shape)
+        return fix_free_size(value.shape)
     if isinstance(value, int):
         value = (value,)
     if is_shape(value):
-        return settled(value if batch is None else (batch, *value))
+        return fix_free_size(value if batch is None else (batch, *value))
     if not isinstance(value, list | tuple):
         raise ArgumentError(f"{value!r:.60} is not an input size. Give a tuple or an InputSpec.")
     return [_sizes(member, batch) for member in value]
 
 
-def _sizes_of(given: Any) -> list[Any]:
+def _sizes_of(given: Any) -> list[object]:
     members = given.values() if isinstance(given, Mapping) else given
     members = members if isinstance(given, Mapping | list | tuple) else [given]
     if not all(hasattr(member, "shape") for member in members):
@@ -80,27 +87,27 @@ def _tensors(sizes: Any, dtypes: Any) -> Any:
     return paddle.to_tensor(make_array(InputSpec(sizes, dtype=dtype))).astype(dtype)
 
 
-def _has_row(layer: Any, is_root: bool) -> bool:
+def _has_row(layer: Layer, is_root: bool) -> bool:
     if getattr(layer, "could_use_cudnn", False):  # a fused RNN, whose cells never run
         return True
     is_container = isinstance(layer, paddle.nn.Sequential | paddle.nn.LayerList)
     return not is_container and not (is_root and layer.sublayers())
 
 
-def _label(layer: Any, rows: int) -> str:
-    """The class, and the layer's place among all of that class in the process."""
+def _label(layer: Layer, rows: int) -> str:
+    """The class, and the layer's number among all of that class in the process."""
     number = layer.full_name().rpartition("_")[2]
     return f"{type(layer).__name__}-{(int(number) if number.isdecimal() else rows) + 1}"
 
 
-def _row(layer: Any, inputs: Any, output: Any) -> _Row:
+def _row(layer: Layer, inputs: object, output: object) -> _Row:
     own = [p for p in layer._parameters.values() if p is not None]
     trainable = [p for p in own if p.trainable and not p.stop_gradient]
     counts = (sum(prod(p.shape) for p in group) for group in (own, trainable))
     return _Row(_shapes(inputs, None), _shapes(output, []), *counts)
 
 
-def _shapes(value: Any, otherwise: Any) -> Any:
+def _shapes(value: object, otherwise: object) -> object:
     if isinstance(value, list | tuple):
         return [_shapes(member, otherwise) for member in value]
     return list(value.shape) if isinstance(value, paddle.Tensor) else otherwise

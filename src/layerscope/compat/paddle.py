@@ -6,10 +6,10 @@ __all__ = ["flops", "summary"]
 
 
 def summary(
-    net: _typing.Any,
-    input_size: _typing.Any = None,
-    dtypes: _typing.Any = None,
-    input: _typing.Any = None,
+    net: object,
+    input_size: object = None,
+    dtypes: object = None,
+    input: object = None,
     *,
     batch_size: int | None = None,
 ) -> dict[str, int]:
@@ -29,7 +29,7 @@ def summary(
 
 
 def flops(
-    net: _typing.Any,
+    net: object,
     input_size: _typing.Sequence[int],
     custom_ops: _typing.Mapping[type, _typing.Callable[..., None]] | None = None,
     print_detail: bool = False,

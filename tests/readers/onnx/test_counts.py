@@ -301,7 +301,7 @@ def test_shapes_that_depend_on_data_follow_the_data_given():
 def test_shapes_from_made_up_data_come_with_a_warning():
     result = counted(selecting())
     assert result.uncounted == ()
-    assert "made-up values" in result.warnings[0]
+    assert "generated values" in result.warnings[0]
 
 
 def test_a_decoder_built_on_group_query_attention():

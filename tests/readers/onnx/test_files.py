@@ -161,11 +161,11 @@ def test_a_cycle_and_a_dangling_input():
 
 
 @pytest.mark.parametrize("dims", [(-5, 64), (2**62, 64), (2**30, 2**30)])
-def test_negative_or_absurd_dimensions(dims):
-    assert "negative or absurd" in refused(dense(dims))
+def test_negative_or_huge_dimensions(dims):
+    assert "negative or" in refused(dense(dims))
     net = model([node("Add", ["x", "w"], ["y"])], {"x": [1]})
     net.graph.initializer.add(name="w", data_type=1, dims=dims)
-    assert "negative or absurd" in refused(net)
+    assert "impossible shape" in refused(net)
     filled = model([node("ConstantOfShape", ["s"], ["y"])], {}, weights={"s": ints(*dims)})
     assert "ConstantOfShape" in refused(filled)
 

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -27,10 +26,10 @@ __all__ = ["feeds", "load", "read"]
 def load(source: Source, format: str, *, run: bool) -> Loaded:
     """Check the file and the inputs given. Dimensions may stay free until `read` or `feeds`."""
     in_memory = isinstance(source.model, onnx.ModelProto)
-    path = _saved(source.model) if in_memory else Path(source.model)
-    _parsed.cache_clear()
-    with _malformed_as_refusal(path):
-        model = _structure(path)
+    path = _save_to_scratch(source.model) if in_memory else Path(source.model)
+    _parse_cached.cache_clear()
+    with _refuse_malformed(path):
+        model = _read_model(path)
         extents(model, path)
         notes = tuple(ports.bind(model.graph, source).notes)
     name = (model.graph.name or "model") if in_memory else path.name
@@ -46,18 +45,18 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
             "pass only. Give the PyTorch model, or leave out --train."
         )
     assert loaded.path
-    with _malformed_as_refusal(loaded.path), pause_gc():
-        return build_graph(_structure(loaded.path), loaded.path, loaded.source, values=values)
+    with _refuse_malformed(loaded.path), pause_gc():
+        return build_graph(_read_model(loaded.path), loaded.path, loaded.source, values=values)
 
 
 def feeds(loaded: Loaded) -> dict[str, Array]:
     assert loaded.path
-    return make_feeds(ports.bind(_structure(loaded.path).graph, loaded.source))
+    return make_feeds(ports.bind(_read_model(loaded.path).graph, loaded.source))
 
 
 @contextmanager
-def _malformed_as_refusal(path: Path) -> Iterator[None]:
-    """Protobuf parses many files that are not valid ONNX, and they can fail at any point."""
+def _refuse_malformed(path: Path) -> Iterator[None]:
+    """Report any failure as a bad file. Protobuf parses many files that are not valid ONNX."""
     try:
         yield
     except (*MALFORMED, RecursionError) as error:
@@ -67,19 +66,19 @@ def _malformed_as_refusal(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _structure(path: Path) -> onnx.ModelProto:
-    """Parsed once for a `load` and the calls that follow it. Not to be changed."""
+def _read_model(path: Path) -> onnx.ModelProto:
+    """Parse the file, once for a `load` and the calls after it. Do not change the result."""
     status = path.stat() if path.exists() else None
-    return _parsed(path, status and (status.st_ino, status.st_size, status.st_mtime_ns))
+    return _parse_cached(path, status and (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
 @functools.lru_cache(maxsize=1)
-def _parsed(path: Path, version: Any) -> onnx.ModelProto:
+def _parse_cached(path: Path, version: object) -> onnx.ModelProto:
     return read_structure(path)
 
 
-def _saved(model: onnx.ModelProto) -> Path:
-    """Runtimes open files, so a model in memory gets one that lasts as long as the process."""
+def _save_to_scratch(model: onnx.ModelProto) -> Path:
+    """Write a model to a file that lasts as long as the process, because runtimes open files."""
     try:
         content = model.SerializeToString()
         path = _scratch_folder() / f"{hashlib.sha256(content).hexdigest()[:16]}.onnx"

@@ -2,28 +2,28 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from onnx import TensorProto
+from onnx import GraphProto, TensorProto
 
 from layerscope._analysis.cost import Cost, cost
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.units import plural
+from layerscope._onnx.nodes import Node
 from layerscope._readers.onnx.operators import describe
 from layerscope._readers.onnx.values import (
     MALFORMED,
     SIZED,
+    Operands,
+    Scope,
     Step,
     UnknownShapeError,
     Value,
     operand,
     shape_of,
 )
-from layerscope._records import Op, Tensor
-
-if TYPE_CHECKING:
-    from layerscope._readers.onnx.walk import Scope, Walk
+from layerscope._records import Op, Shape, Tensor
 
 MAX_VISITS = 100_000
 """Trips that differ from each other are followed one by one, up to this many nodes in all."""
@@ -31,13 +31,13 @@ _NO_LIMIT = 2**31 - 1  # exporters give a `while` loop the largest integer as it
 
 
 class Note(NamedTuple):
-    """`assumed` is false where the file and the shapes leave no choice."""
+    """A note on a branch or loop. It is `assumed` unless the file and the shapes decide it."""
 
     text: str
     assumed: bool
 
 
-class Pass(NamedTuple):
+class SubgraphRun(NamedTuple):
     """One walk through a subgraph."""
 
     steps: list[Step]
@@ -45,7 +45,20 @@ class Pass(NamedTuple):
     notes: list[Note]
 
 
-def follow(walk: "Walk", step: Step, scope: "Scope") -> None:
+class Walker(Protocol):
+    """What control flow needs from the walk that reaches it."""
+
+    notes: list[Note]
+    visits: int
+
+    def enter(
+        self, caller: Node, graph: GraphProto, outer: Scope | None, inputs: Operands
+    ) -> SubgraphRun: ...
+
+    def keep(self, run: SubgraphRun) -> None: ...
+
+
+def run_subgraphs(walk: Walker, step: Step, scope: Scope) -> None:
     """Add the steps that the node's subgraphs take to the walk, and give `step` its outputs."""
     try:
         results = FLOWS[step.node.op](walk, step, scope)
@@ -58,41 +71,42 @@ def follow(walk: "Walk", step: Step, scope: "Scope") -> None:
     ]
 
 
-def _scalar(value: Value | None) -> Any:
+def _scalar(value: Value | None) -> int | None:
     return None if value is None or value.data is None else value.data.item()
 
 
-def _view(value: Value, **changes: Any) -> Value:
-    return replace(value, stored=None, base=value.base or value, **changes)
+def _view(value: Value, shape: Shape | None, *, with_data: bool = False) -> Value:
+    data = value.data if with_data else None
+    return replace(value, shape=shape, data=data, stored=None, base=value.base or value)
 
 
-def _if(walk: "Walk", step: Step, scope: "Scope") -> list[Value]:
+def _if(walk: Walker, step: Step, scope: Scope) -> list[Value]:
     node, condition = step.node, _scalar(step.inputs[0])
     sides = ("then", "else") if condition is None else ("then" if condition else "else",)
-    passes, refusals = {}, []
+    passes, errors = {}, []
     for side in sides:
         try:
             passes[side] = walk.enter(node, node.attrs[f"{side}_branch"], scope, ())
-        except LayerscopeError as refusal:
-            refusals.append(refusal)
+        except LayerscopeError as error:
+            errors.append(error)
     if not passes:
-        raise refusals[0]
-    side = max(passes, key=lambda side: _expense(passes[side]))
+        raise errors[0]
+    side = max(passes, key=lambda side: _branch_cost(passes[side]))
     walk.keep(passes[side])
     if condition is None:
-        which = "only one that takes these shapes" if refusals else "costlier"
+        which = "only one that takes these shapes" if errors else "costlier"
         text = f"depends on the data: its {side} branch, the {which}, was assumed"
     else:
         text = f"takes its {side} branch for these inputs"
     walk.notes.append(Note(f"The If node {node.name} {text}.", condition is None))
     step.inputs = [*step.inputs, *passes[side].outputs]
-    return [_view(v, data=None if condition is None else v.data) for v in passes[side].outputs]
+    return [_view(v, v.shape, with_data=condition is not None) for v in passes[side].outputs]
 
 
-def _expense(done: Pass) -> tuple[int, ...]:
-    """At equal MACs the larger results win, as what follows works on them. Unknown is larger."""
+def _branch_cost(run: SubgraphRun) -> tuple[int, ...]:
+    """Rank a branch by its MACs, then by the size of its results. An unknown size is largest."""
     costs = []
-    for step in done.steps:
+    for step in run.steps:
         kind, attrs = describe(step)
         inputs, outputs = (
             tuple(Tensor("", value.shape, None) for value in values if value)
@@ -100,14 +114,14 @@ def _expense(done: Pass) -> tuple[int, ...]:
         )
         op = Op("", step.node.op, kind, "", inputs, outputs, attrs, step.repeat)
         costs.append(cost(op) or Cost(0, 0))
-    macs, flops = sum(one.macs for one in costs), sum(one.flops for one in costs)
-    return macs, not _is_resolved(done), sum(value.elements or 0 for value in done.outputs), flops
+    macs, flops = sum(part.macs for part in costs), sum(part.flops for part in costs)
+    return macs, not _is_resolved(run), sum(value.elements or 0 for value in run.outputs), flops
 
 
 class _Loop:
     """The trips of one Loop. `passes` pairs each walk of the body with how often it repeats."""
 
-    def __init__(self, walk: "Walk", step: Step, scope: "Scope") -> None:
+    def __init__(self, walk: Walker, step: Step, scope: Scope) -> None:
         self.walk, self.node, self.scope = walk, step.node, scope
         self.state = [value for value in step.inputs[2:] if value]
         limit, condition = _scalar(step.inputs[0]), operand(step.inputs, 1)
@@ -117,51 +131,51 @@ class _Loop:
         self.conditional = condition is not None
         self.assumed = any(value and value.data is None for value in step.inputs[:2])
         self.unfinished = False
-        self.passes: list[tuple[Pass, int]] = []
+        self.passes: list[tuple[SubgraphRun, int]] = []
         self.trips = 0
-        self.any_trip = self._trip(None)
-        self._count()
+        self.any_trip = self._walk_trip(None)
+        self._count_trips()
 
-    def _trip(self, number: int | None) -> Pass:
-        """With no number, nothing is known but shapes, so what follows holds for any trip."""
+    def _walk_trip(self, number: int | None) -> SubgraphRun:
+        """Walk the body once. With no trip number only shapes are used, so it fits any trip."""
         data = None if number is None else np.array(number)
         counter = Value("trip", (), TensorProto.INT64, SIZED, data)
         going = Value("going", (), TensorProto.BOOL, SIZED, np.array(True))
-        state = [_view(v, data=None) for v in self.state] if number is None else self.state
+        state = [_view(v, v.shape) for v in self.state] if number is None else self.state
         body = self.node.attrs["body"]
         return self.walk.enter(self.node, body, self.scope, [counter, going, *state])
 
-    def _goes_on(self, done: Pass) -> Any:
-        return _scalar(done.outputs[0]) if self.conditional else True
+    def _continues(self, run: SubgraphRun) -> int | None:
+        return _scalar(run.outputs[0]) if self.conditional else True
 
-    def _is_steady(self, done: Pass) -> bool:
-        return _layout(self.state) == _layout(done.outputs[1:][: len(self.state)])
+    def _is_steady(self, run: SubgraphRun) -> bool:
+        return _layout(self.state) == _layout(run.outputs[1:][: len(self.state)])
 
-    def _take(self, done: Pass, times: int) -> None:
-        self.passes.append((done, times))
-        self.state, self.trips = done.outputs[1:][: len(self.state)], self.trips + times
+    def _add_trips(self, run: SubgraphRun, times: int) -> None:
+        self.passes.append((run, times))
+        self.state, self.trips = run.outputs[1:][: len(self.state)], self.trips + times
 
-    def _count(self) -> None:
-        """Follows trip after trip, until the rest are known to be alike and to reach the limit."""
+    def _count_trips(self) -> None:
+        """Follow the trips one by one, until the remaining ones are known to be all the same."""
         general = self.any_trip
         certain = _is_resolved(general) and not any(note.assumed for note in general.notes)
         alike = certain and self._is_steady(general)
-        to_limit = self._goes_on(general) is True
+        to_limit = self._continues(general) is True
         while self.limit is None or self.trips < self.limit:
             if self.limit and to_limit and alike:
-                self._take(general, self.limit - self.trips)
+                self._add_trips(general, self.limit - self.trips)
                 break
             if self.trips and self.walk.visits > MAX_VISITS:
                 self.unfinished = True
                 break
-            done = self._trip(self.trips)
-            if not _is_resolved(done) and self._is_steady(done):  # more trips would tell no more
-                general = self._trip(None)
+            run = self._walk_trip(self.trips)
+            if not _is_resolved(run) and self._is_steady(run):  # more trips would tell no more
+                general = self._walk_trip(None)
                 alike = self._is_steady(general)
-            self._take(done, 1)
-            if (goes_on := self._goes_on(done)) is False:
+            self._add_trips(run, 1)
+            if (continues := self._continues(run)) is False:
                 break
-            if goes_on is None or (to_limit and self.limit is None):
+            if continues is None or (to_limit and self.limit is None):
                 self.assumed = to_limit = True
                 if self.limit is None:
                     break
@@ -178,16 +192,16 @@ class _Loop:
         return Note(f"The Loop node {self.node.name} {text}.", self.assumed or self.unfinished)
 
 
-def _is_resolved(done: Pass) -> bool:
-    return all(value.resolved for step in done.steps for value in step.outputs if value)
+def _is_resolved(run: SubgraphRun) -> bool:
+    return all(value.resolved for step in run.steps for value in step.outputs if value)
 
 
-def _layout(values: Sequence[Value]) -> list[Any]:
+def _layout(values: Sequence[Value]) -> list[object]:
     return [v.shape if v.items is None else _layout(v.items) for v in values]
 
 
-def _loop(walk: "Walk", step: Step, scope: "Scope") -> list[Value]:
-    """A result whose shape depends on the number of trips is unknown if that was assumed."""
+def _loop(walk: Walker, step: Step, scope: Scope) -> list[Value]:
+    """Run a Loop. A shape that depends on an assumed number of trips stays unknown."""
     loop = _Loop(walk, step, scope)
     _keep_merged(walk, loop.passes)
     walk.notes.append(note := loop.note())
@@ -209,50 +223,50 @@ def _loop(walk: "Walk", step: Step, scope: "Scope") -> list[Value]:
     return results
 
 
-def _keep_merged(walk: "Walk", passes: Sequence[tuple[Pass, int]]) -> None:
-    """A node that meets the same shapes on several trips is one step that repeats."""
-    merged: dict[Any, Step] = {}
-    for done, times in passes:
-        for step in done.steps:
+def _keep_merged(walk: Walker, passes: Sequence[tuple[SubgraphRun, int]]) -> None:
+    """Add the trips to the walk. Steps with the same node and shapes become one that repeats."""
+    merged: dict[object, Step] = {}
+    for run, times in passes:
+        for step in run.steps:
             shapes = [value and value.shape for value in (*step.inputs, *step.outputs)]
             key = (step.node, step.callers, repr(describe(step)), *shapes)
             if key in merged:
                 merged[key].repeat += step.repeat * times
             else:
                 merged[key] = replace(step, repeat=step.repeat * times)
-    notes = dict.fromkeys(note for done, _ in passes for note in done.notes)
-    walk.keep(Pass(list(merged.values()), [], list(notes)))
+    notes = dict.fromkeys(note for run, _ in passes for note in run.notes)
+    walk.keep(SubgraphRun(list(merged.values()), [], list(notes)))
 
 
-def _scan(walk: "Walk", step: Step, scope: "Scope") -> list[Value]:
+def _scan(walk: Walker, step: Step, scope: Scope) -> list[Value]:
     node, attrs, count = step.node, step.node.attrs, step.node.attrs["num_scan_inputs"]
     batched = step.opset < 9  # the first Scan took lengths first, and a batch in every operand
     operands = [value for value in step.inputs[batched:] if value]
     batch = shape_of(operands)[:batched]
-    operands = [_view(v, shape=shape_of([v])[batched:], data=None) for v in operands]
+    operands = [_view(v, shape_of([v])[batched:]) for v in operands]
     states, slices, length = operands[:-count], [], 0
     axes = attrs.get("scan_input_axes") or (0,) * count
     for value, axis in zip(operands[-count:], axes, strict=True):
         shape = list(shape_of([value]))
         length = shape.pop(axis)
-        slices.append(_view(value, shape=tuple(shape)))
-    done = walk.enter(node, attrs["body"], scope, states + slices)
+        slices.append(_view(value, tuple(shape)))
+    run = walk.enter(node, attrs["body"], scope, states + slices)
     trips = length * (batch[0] if batch else 1)
-    _keep_merged(walk, [(done, trips)])
+    _keep_merged(walk, [(run, trips)])
     walk.notes.append(Note(f"The Scan node {node.name} makes {plural(trips, 'trip')}.", False))
 
     results = []
-    for place, value in enumerate(done.outputs, -len(states)):
+    for index, value in enumerate(run.outputs, -len(states)):
         shape = list(value.shape or ())
-        if place >= 0:
-            axis = attrs["scan_output_axes"][place] if "scan_output_axes" in attrs else 0
+        if index >= 0:
+            axis = attrs["scan_output_axes"][index] if "scan_output_axes" in attrs else 0
             shape.insert(range(len(shape) + 1)[axis], length)
         results.append(Value("", None if value.shape is None else (*batch, *shape), value.dtype))
-    step.inputs = [*step.inputs, *done.outputs]
+    step.inputs = [*step.inputs, *run.outputs]
     return results
 
 
-def _sequence_map(walk: "Walk", step: Step, scope: "Scope") -> list[Value]:
+def _sequence_map(walk: Walker, step: Step, scope: Scope) -> list[Value]:
     node, operands = step.node, [value for value in step.inputs if value]
     if operands[0].items is None:
         raise UnknownShapeError
@@ -262,13 +276,13 @@ def _sequence_map(walk: "Walk", step: Step, scope: "Scope") -> list[Value]:
         )
         for n in range(len(operands[0].items))
     ]
-    for done in passes:
-        walk.keep(done)
-    columns = zip(*[done.outputs for done in passes], strict=True)
+    for run in passes:
+        walk.keep(run)
+    columns = zip(*[run.outputs for run in passes], strict=True)
     return [Value("", None, items[0].dtype, items=items) for items in columns]
 
 
-FLOWS: Mapping[str, Callable[["Walk", Step, "Scope"], list[Value]]] = {
+FLOWS: Mapping[str, Callable[[Walker, Step, Scope], list[Value]]] = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,

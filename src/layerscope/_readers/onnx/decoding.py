@@ -25,7 +25,7 @@ def next_token(walk: Walk) -> tuple[int, Walk] | None:
     specs += [InputSpec(new.shape or (), old.name) for old, new in zip(past, present, strict=True)]
     try:
         binding = ports.bind(walk.program.model.graph, Source(None, tuple(specs)))
-        _one_position(binding, shape[0])
+        _bind_position_ids(binding, shape[0])
         ports.require_sizes(binding)
         step = Walk(walk.program, input_values(binding))
     except LayerscopeError:
@@ -34,8 +34,8 @@ def next_token(walk: Walk) -> tuple[int, Walk] | None:
     return (context, step) if exact else None
 
 
-def _one_position(binding: ports.Binding, batch: int) -> None:
-    """Positions may have a symbol of their own, but there is one for each token."""
+def _bind_position_ids(binding: ports.Binding, batch: int) -> None:
+    """Give position_ids one position, even if its dimension has a symbol of its own."""
     for port in binding.open_ports():
         if port.name == "position_ids" and len(port.dims or ()) == 2:
             binding.settle(port, InputSpec((batch, 1)))

@@ -12,61 +12,63 @@ import numpy as np
 from onnx import numpy_helper
 
 from layerscope._records import Shape
+from layerscope._request import Array
 
 Attrs = Mapping[str, Any]
-Fold = Callable[..., Any]
+Fold = Callable[..., object]
 
 
-def _plain(function: Fold) -> Fold:
+def _as_fold(function: Fold) -> Fold:
     return lambda attrs, shape, *operands: function(*operands)
 
 
-def _chained(function: Fold) -> Fold:
+def _as_chain(function: Fold) -> Fold:
     return lambda attrs, shape, *operands: functools.reduce(function, operands)
 
 
-def _reduced(function: Fold) -> Fold:
-    def fold(attrs: Attrs, shape: Shape, x: Any, axes: Any = None) -> Any:
-        axes = tuple(attrs.get("axes", ()) if axes is None else axes)
-        if not axes and attrs.get("noop_with_empty_axes"):
+def _as_reduction(function: Fold) -> Fold:
+    def fold(attrs: Attrs, shape: Shape, x: Array, axes: "Array | None" = None) -> object:
+        chosen = tuple(attrs.get("axes", ()) if axes is None else axes)
+        if not chosen and attrs.get("noop_with_empty_axes"):
             return x
-        return function(x, axis=axes or None)
+        return function(x, axis=chosen or None)
 
     return fold
 
 
-def _same_values(attrs: Attrs, shape: Shape, x: Any, *settings: Any) -> Any:
+def _same_values(attrs: Attrs, shape: Shape, x: Array, *settings: object) -> object:
     return x
 
 
-def _divide(a: Any, b: Any) -> Any:
+def _divide(a: Array, b: Array) -> object:
     """Integers are divided towards zero."""
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _slice(attrs: Attrs, shape: Shape, x: Any, *given: Any) -> Any:
+def _slice(attrs: Attrs, shape: Shape, x: Array, *given: Any) -> object:
     given = given or (attrs["starts"], attrs["ends"], attrs.get("axes"))
-    settings: list[Any] = [*given, None, None]
-    starts, ends, axes, steps = settings[:4]
+    starts, ends, axes, steps, *_ = *given, None, None
     index = [slice(None)] * x.ndim
-    for place, (start, end) in enumerate(zip(starts, ends, strict=True)):
-        axis = place if axes is None else axes[place]
+    for position, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        axis = position if axes is None else axes[position]
         first = max(int(start), -x.shape[axis])  # ONNX clamps where Python would give nothing
-        index[axis] = slice(first, int(end), 1 if steps is None else int(steps[place]))
+        index[axis] = slice(first, int(end), 1 if steps is None else int(steps[position]))
     return x[tuple(index)]
 
 
-def _filled(attrs: Attrs, shape: Shape, size: Any) -> Any:
+def _constant_of_shape(attrs: Attrs, shape: Shape, size: Array) -> object:
     return np.full(shape, numpy_helper.to_array(attrs["value"]).item() if "value" in attrs else 0)
 
 
-def _clip(attrs: Attrs, shape: Shape, x: Any, low: Any = None, high: Any = None) -> Any:
+def _clip(
+    attrs: Attrs, shape: Shape, x: Array, low: "Array | None" = None, high: "Array | None" = None
+) -> object:
     for bound, limit in ((attrs.get("min", low), np.maximum), (attrs.get("max", high), np.minimum)):
         x = x if bound is None else limit(x, bound)
     return x
 
 
-def _scatter(attrs: Attrs, shape: Shape, x: Any, indices: Any, updates: Any) -> Any:
+def _scatter(attrs: Attrs, shape: Shape, x: Array, indices: Array, updates: Array) -> object:
     if attrs.get("reduction", "none") != "none":
         return None
     result = x.copy()
@@ -74,7 +76,7 @@ def _scatter(attrs: Attrs, shape: Shape, x: Any, indices: Any, updates: Any) -> 
     return result
 
 
-def _cumulative_sum(attrs: Attrs, shape: Shape, x: Any, axis: Any) -> Any:
+def _cumulative_sum(attrs: Attrs, shape: Shape, x: Array, axis: Array) -> object:
     return None if any(attrs.values()) else np.cumsum(x, axis.item())
 
 
@@ -89,18 +91,18 @@ _PLAIN: Mapping[str, Fold] = {
 }
 # fmt: on
 FOLDS: Mapping[str, Fold] = {
-    **{op: _plain(function) for op, function in _PLAIN.items()},
+    **{op: _as_fold(function) for op, function in _PLAIN.items()},
     **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), _same_values),
     **dict.fromkeys(("Cast", "CastLike"), _same_values),
-    **dict.fromkeys(("Add", "Sum"), _chained(np.add)),
-    "Min": _chained(np.minimum),
-    "Max": _chained(np.maximum),
-    "ReduceSum": _reduced(np.sum),
-    "ReduceProd": _reduced(np.prod),
-    "ReduceMin": _reduced(np.min),
-    "ReduceMax": _reduced(np.max),
+    **dict.fromkeys(("Add", "Sum"), _as_chain(np.add)),
+    "Min": _as_chain(np.minimum),
+    "Max": _as_chain(np.maximum),
+    "ReduceSum": _as_reduction(np.sum),
+    "ReduceProd": _as_reduction(np.prod),
+    "ReduceMin": _as_reduction(np.min),
+    "ReduceMax": _as_reduction(np.max),
     "Slice": _slice,
-    "ConstantOfShape": _filled,
+    "ConstantOfShape": _constant_of_shape,
     "Clip": _clip,
     "ScatterND": _scatter,
     "CumSum": _cumulative_sum,

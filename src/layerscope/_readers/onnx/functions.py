@@ -12,8 +12,8 @@ MAX_NESTING = 100
 
 
 def local_functions(model: onnx.ModelProto) -> Functions:
-    """By domain, name and overload. Refuses those that would never finish expanding."""
-    functions = {(one.domain, one.name, one.overload): one for one in model.functions}
+    """Index the functions by domain, name and overload. Refuse any that expand without end."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     if functions:
         check_count(_expanded_size(model.graph.node, functions, {}, 0))
     return functions
@@ -47,18 +47,18 @@ def instance(function: onnx.FunctionProto, call: onnx.NodeProto) -> onnx.GraphPr
     graph = onnx.GraphProto(node=function.node)
     graph.input.extend(onnx.ValueInfoProto(name=name) for name in function.input)
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in function.output)
-    _fill(graph, {one.name: one for one in (*function.attribute_proto, *call.attribute)})
+    _fill_attributes(graph, {a.name: a for a in (*function.attribute_proto, *call.attribute)})
     return graph
 
 
-def _fill(graph: onnx.GraphProto, given: Mapping[str, onnx.AttributeProto]) -> None:
+def _fill_attributes(graph: onnx.GraphProto, given: Mapping[str, onnx.AttributeProto]) -> None:
     for node in graph.node:
-        for place, attribute in reversed(list(enumerate(node.attribute))):
+        for index, attribute in reversed(list(enumerate(node.attribute))):
             name, source = attribute.name, attribute.ref_attr_name
             if source in given:
                 attribute.CopyFrom(given[source])
                 attribute.name = name
             elif source:
-                del node.attribute[place]
+                del node.attribute[index]
             elif attribute.HasField("g"):
-                _fill(attribute.g, given)
+                _fill_attributes(attribute.g, given)

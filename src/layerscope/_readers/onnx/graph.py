@@ -27,15 +27,15 @@ def build_graph(model: onnx.ModelProto, path: Path, source: Source, *, values: b
     binding = ports.bind(model.graph, source)
     ports.require_sizes(binding)
     walk, notes, warnings = resolve(program, binding)
-    walk.steps = _just_in_time(walk.steps)
+    walk.steps = _delay_weight_steps(walk.steps)
     usages = weights.usages(walk.steps)
-    held = weights.find_weights(walk, usages)
+    stored = weights.find_weights(walk, usages)
     names = _step_names(walk)
-    paths, modules = find_paths(walk.steps, names, held)
-    tensors = _Tensors(walk, held)
+    paths, modules = find_paths(walk.steps, names, stored)
+    tensors = _Tensors(walk, stored)
 
     listed = []
-    for value, weight in held.items():
+    for value, weight in stored.items():
         user = usages[value].step if value in usages else None
         weight = replace(weight, name=tensors[value].name, path=paths[user] if user else "")
         listed.append(weights.with_values(weight, value, path) if values else weight)
@@ -50,41 +50,41 @@ def build_graph(model: onnx.ModelProto, path: Path, source: Source, *, values: b
         outputs=tensors.of(walk.outputs),
         weights=tuple(listed),
         modules=modules,
-        decode=_decode_step(walk, held),
+        decode=_decode_step(walk, stored),
         notes=(*binding.notes, *notes, *_flow_notes(walk)),
         warnings=tuple(warnings),
     )
 
 
-def _just_in_time(steps: list[Step]) -> list[Step]:
-    """Moves work on weights alone, which exporters put first, to where its result is needed.
+def _delay_weight_steps(steps: list[Step]) -> list[Step]:
+    """Move work on weights alone, which exporters put first, to where its result is needed.
 
     Layers are listed in the order that they run, so that work would otherwise shuffle them.
     """
     needed_at: dict[Value, int] = {}
-    places = list(range(len(steps)))
-    for place in reversed(places[:]):
-        results = [value for value in steps[place].outputs if value]
+    order = list(range(len(steps)))
+    for index in reversed(order[:]):
+        results = [value for value in steps[index].outputs if value]
         if results and all(value.level == FIXED for value in results):
-            places[place] = min([needed_at[v] for v in results if v in needed_at], default=place)
-        for value in steps[place].inputs:
+            order[index] = min([needed_at[v] for v in results if v in needed_at], default=index)
+        for value in steps[index].inputs:
             if value and value.level == FIXED:
-                needed_at[value] = min(places[place], needed_at.get(value, len(steps)))
-    return [steps[place] for place in sorted(range(len(steps)), key=places.__getitem__)]
+                needed_at[value] = min(order[index], needed_at.get(value, len(steps)))
+    return [steps[index] for index in sorted(range(len(steps)), key=order.__getitem__)]
 
 
-def _decode_step(prompt: Walk, held: Mapping[Value, Weight]) -> DecodeStep | None:
-    if (found := next_token(prompt)) is None:
+def _decode_step(prompt: Walk, stored: Mapping[Value, Weight]) -> DecodeStep | None:
+    if (step := next_token(prompt)) is None:
         return None
-    context, walk = found
-    tensors = _Tensors(walk, held)
-    ops = tuple([tensors.op(step, name, "") for step, name in _step_names(walk).items()])
+    context, walk = step
+    tensors = _Tensors(walk, stored)
+    ops = tuple([tensors.op(s, name, "") for s, name in _step_names(walk).items()])
     cache = tensors.of([value for value in walk.inputs if ports.CACHE_INPUT.match(value.name)])
     return DecodeStep(context, ops, cache)
 
 
 def _step_names(walk: Walk) -> dict[Step, str]:
-    """A node of the main graph keeps its name. One within another is named after both."""
+    """Name each step. A node in a subgraph or function is also named after its caller."""
     names = Names(node.name for node in walk.program.main.nodes)
     return {
         step: names.claim(_inner_name(step)) if step.callers else step.node.name
@@ -113,9 +113,9 @@ def _flow_notes(walk: Walk) -> list[str]:
 class _Tensors(dict[Value, Tensor]):
     """Makes each value's Tensor on first use, under a name that no other has."""
 
-    def __init__(self, walk: Walk, held: Mapping[Value, Weight]) -> None:
+    def __init__(self, walk: Walk, stored: Mapping[Value, Weight]) -> None:
         self._main, self._names = walk.scope, Names(walk.scope)
-        self._weights = set(held)
+        self._weights = set(stored)
 
     def __missing__(self, value: Value) -> Tensor:
         name = value.name if self._main.get(value.name) is value else self._names.claim(value.name)
@@ -127,7 +127,7 @@ class _Tensors(dict[Value, Tensor]):
         return tensor
 
     def of(self, values: Operands, members: bool = True) -> tuple[Tensor, ...]:
-        return tuple([self[value] for value in _flattened(values, members)])
+        return tuple([self[value] for value in _flatten_sequences(values, members)])
 
     def op(self, step: Step, name: str, path: str) -> Op:
         kind, attrs = describe(step)
@@ -139,8 +139,8 @@ class _Tensors(dict[Value, Tensor]):
         return Op(name, step.node.op, kind, path, inputs, outputs, attrs, step.repeat)
 
 
-def _flattened(values: Operands, members: bool) -> Iterator[Value]:
-    """A sequence stands for its members, or for nothing where they are merely passed along."""
+def _flatten_sequences(values: Operands, members: bool) -> Iterator[Value]:
+    """Replace each sequence with its members, or leave it out if `members` is false."""
     for value in values:
         if value and value.items is None:
             yield value

@@ -30,34 +30,34 @@ _STAND_IN = onnx.TensorProto.FLOAT  # for an unknown dtype, on which no shape de
 
 
 class Inference:
-    """Remembers its answers, as most nodes of a large model repeat an earlier one."""
+    """Infers results and caches them, as most nodes of a large model repeat an earlier one."""
 
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self.opsets = opsets
-        self._answers: dict[Any, Sequence[Result]] = {}
+        self._answers: dict[object, Sequence[Result]] = {}
 
     def results(self, node: Node, inputs: Operands) -> Sequence[Result]:
-        """One for each output. Raises RejectedError if the node can't take these operands."""
+        """Infer each output. Raises RejectedError if the node can't take these operands."""
         if node.op in SEQUENCE_RULES:
-            return self._work_out(node, inputs)
+            return self._infer(node, inputs)
         operands = [
             v and (v.shape, v.dtype, None if v.data is None else v.data.tobytes()) for v in inputs
         ]
         key = (node.op, node.signature, *map(bool, node.outputs), *operands)
         if (answer := self._answers.get(key)) is None:
-            answer = self._answers[key] = self._work_out(node, inputs)
+            answer = self._answers[key] = self._infer(node, inputs)
         return answer
 
-    def _work_out(self, node: Node, inputs: Operands) -> Sequence[Result]:
+    def _infer(self, node: Node, inputs: Operands) -> Sequence[Result]:
         results = _by_rule(node, inputs) or _by_onnx(node, inputs, self.opsets)
         results = [*results, *[UNKNOWN] * len(node.outputs)][: len(node.outputs)]
         for result in results:
             if result.shape and (min(result.shape) < 0 or prod(result.shape) > MAX_ELEMENTS):
-                raise RejectedError(f"its result would have the absurd shape {result.shape}")
+                raise RejectedError(f"its result would have the impossible shape {result.shape}")
         if node.op in SEQUENCE_RULES or not results:
             return results
         with np.errstate(all="ignore"):
-            return _folded(node, inputs, results)
+            return _add_values(node, inputs, results)
 
 
 def _by_rule(node: Node, inputs: Operands) -> Sequence[Result]:
@@ -75,11 +75,12 @@ def _by_onnx(node: Node, inputs: Operands, opsets: Mapping[str, int]) -> Sequenc
     try:
         schema = onnx.defs.get_schema(node.proto.op_type, opsets[node.domain], node.domain)
         named = {name: value for name, value in zip(node.inputs, inputs, strict=True) if value}
+        known = {name: value.data for name, value in named.items() if value.data is not None}
         types = onnx.shape_inference.infer_node_outputs(
             schema,
             node.proto,
             {name: _type(v) for name, v in named.items()},
-            {name: numpy_helper.from_array(v.data) for name, v in named.items() if _is_setting(v)},
+            {name: numpy_helper.from_array(data) for name, data in known.items() if data.ndim <= 1},
             opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
         )
     except onnx.shape_inference.InferenceError as error:
@@ -92,15 +93,11 @@ def _by_onnx(node: Node, inputs: Operands, opsets: Mapping[str, int]) -> Sequenc
     results = [_result(types[name]) if name in types else UNKNOWN for name in node.outputs]
     if all(value.dtype for value in given) or node.op == "Cast":
         return results
-    return [one._replace(dtype=0) if one.dtype == _STAND_IN else one for one in results]
+    return [r._replace(dtype=0) if r.dtype == _STAND_IN else r for r in results]
 
 
 def _type(value: Value) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(value.dtype or _STAND_IN, value.shape)
-
-
-def _is_setting(value: Value) -> bool:
-    return value.data is not None and value.data.ndim <= 1
 
 
 def _result(inferred: onnx.TypeProto) -> Result:
@@ -110,7 +107,7 @@ def _result(inferred: onnx.TypeProto) -> Result:
     return Result(shape, tensor.elem_type)
 
 
-def _folded(node: Node, inputs: Operands, results: list[Result]) -> list[Result]:
+def _add_values(node: Node, inputs: Operands, results: list[Result]) -> list[Result]:
     """The results with their values, where those are few and follow from the operands'."""
     shape, dtype = results[0][:2]
     needed = inputs[:1] if node.op == "CastLike" else inputs
@@ -122,7 +119,7 @@ def _folded(node: Node, inputs: Operands, results: list[Result]) -> list[Result]
             axis = node.attrs.get("axis", 0)
             ends = np.cumsum([result.shape and result.shape[axis] for result in results])
             parts = np.split(operands[0], ends[:-1], axis)
-            return [one._replace(data=part) for one, part in zip(results, parts, strict=True)]
+            return [r._replace(data=part) for r, part in zip(results, parts, strict=True)]
         if node.op not in FOLDS or "broadcast" in node.attrs:
             return results
         data = FOLDS[node.op](node.attrs, shape, *operands)

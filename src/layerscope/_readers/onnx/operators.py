@@ -1,8 +1,7 @@
 """Each ONNX operator's kind, and the attributes that the cost table reads for that kind."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import ceil, log2, prod
-from typing import Any
 
 from layerscope._onnx.dtypes import FLOATS
 from layerscope._readers.einsum import einsum_products
@@ -36,7 +35,7 @@ from layerscope._readers.onnx.values import (
 )
 from layerscope._records import CONTRACTIONS, Kind
 
-Attrs = Mapping[str, Any]
+Attrs = Mapping[str, object]
 Description = tuple[Kind, Attrs]
 Describer = Callable[[Step], Description]
 
@@ -45,7 +44,7 @@ _VIEW: Description = ("view", {})
 
 
 def describe(step: Step) -> Description:
-    """An operator is "unknown" if it is not in the table or its cost needs an unknown shape."""
+    """Give the kind and cost attributes, or "unknown" for a missing table entry or shape."""
     if step.kind:
         return step.kind, {}
     entry = OPERATORS.get(step.node.op, _UNKNOWN)
@@ -60,8 +59,8 @@ def describe(step: Step) -> Description:
     return _VIEW if is_size else description
 
 
-def _extras(step: Step, bias_slot: int | None) -> dict[str, Any]:
-    extras: dict[str, Any] = {}
+def _bias_and_activation(step: Step, bias_slot: int | None) -> dict[str, object]:
+    extras: dict[str, object] = {}
     if bias_slot is not None and operand(step.inputs, bias_slot):
         extras["bias"] = True
     fused = "Gelu" if step.node.op == MS + "GemmFastGelu" else step.node.attrs.get("activation", "")
@@ -83,7 +82,7 @@ def _convolution(step: Step) -> Description:
         "transposed": transposed,
         "stride": tuple(attrs.get("strides", ())),
         "dilation": tuple(attrs.get("dilations", ())),
-        **_extras(step, CONVOLUTIONS[op][1]),
+        **_bias_and_activation(step, CONVOLUTIONS[op][1]),
     }
 
 
@@ -91,16 +90,21 @@ def _causal_convolution(step: Step) -> Description:
     channels, _, *kernel = shape_of(step.inputs, 1)
     sizes = dict.fromkeys(("in_channels", "out_channels", "groups"), channels)
     fused = {"fused": "silu"} if step.node.attrs.get("activation") in ("silu", "swish") else {}
-    return "convolution", {"kernel": tuple(kernel), **sizes, **_extras(step, 2), **fused}
+    return "convolution", {
+        "kernel": tuple(kernel),
+        **sizes,
+        **_bias_and_activation(step, 2),
+        **fused,
+    }
 
 
 def _matmul(step: Step) -> Description:
     _, depth = geometry.product(step.node, step.inputs)
-    return "matmul", {"depth": depth, **_extras(step, MATMULS[step.node.op][1])}
+    return "matmul", {"depth": depth, **_bias_and_activation(step, MATMULS[step.node.op][1])}
 
 
 def _row_products(step: Step) -> Description:
-    return "matmul", {"depth": shape_of(step.inputs)[-1], **_extras(step, 3)}
+    return "matmul", {"depth": shape_of(step.inputs)[-1], **_bias_and_activation(step, 3)}
 
 
 def _einsum(step: Step) -> Description:
@@ -132,7 +136,7 @@ def expert_bits(step: Step, matrix: int) -> int:
 
 
 def _classical_model(step: Step) -> Description:
-    """Each row of features meets every support vector, and then every coefficient."""
+    """Count a product of each row with every support vector, and with every coefficient."""
     attrs, shape = step.node.attrs, shape_of(step.inputs)
     rows = prod(shape[:-1])
     lengths = [len(attrs.get(name, ())) for name in ("support_vectors", "coefficients")]
@@ -140,7 +144,7 @@ def _classical_model(step: Step) -> Description:
 
 
 def _attention(step: Step) -> Description:
-    attrs: dict[str, Any] = geometry.ATTENTIONS[step.node.op](step.node, step.inputs)._asdict()
+    attrs = geometry.ATTENTIONS[step.node.op](step.node, step.inputs)._asdict()
     if step.node.op in (MS + "Attention", MS + "QAttention"):
         depth, width = shape_of(step.inputs, 1)
         attrs["products"] = [(attrs["batch"] * attrs["queries"] * width, depth)]
@@ -163,7 +167,7 @@ def _batch_normalization(step: Step) -> Description:
 
 
 def _biased_activation(step: Step) -> Description:
-    return "activation", {"function": "gelu", **_extras(step, 1)}
+    return "activation", {"function": "gelu", **_bias_and_activation(step, 1)}
 
 
 def _clip(step: Step) -> Description:
@@ -235,7 +239,7 @@ def _cast(step: Step) -> Description:
     return _VIEW if step.outputs[0] and step.outputs[0].base else ("copy", {})
 
 
-def _all(names: Any, kind: Kind, **attrs: Any) -> dict[str, Description]:
+def _all(names: Iterable[str], kind: Kind, **attrs: object) -> dict[str, Description]:
     return dict.fromkeys(names, (kind, attrs))
 
 

@@ -31,23 +31,23 @@ def find_paths(
     calls: Calls = defaultdict(dict)
     paths = _dynamo_paths(steps, classes, calls) or _legacy_paths(steps, weights, calls)
     if paths:
-        _adopt(steps, paths)
+        _infer_missing_paths(steps, paths)
     modules = {path: Module(path, name) for path, name in classes.items()}
     taken = set(paths.values())
     parents = {path.rpartition(".")[0] for path in taken}
     for path, made in calls.items():
         if len(made) > 1 and path not in parents:
-            modules[path] = _called_again(path, classes.get(path, ""), list(made.values()))
+            modules[path] = _repeated_module(path, classes.get(path, ""), list(made.values()))
     for step in steps:
         if step not in paths:
             paths[step] = name = names[step]
             if name not in taken and ("." in name or "/" in name):
-                modules.update((one.path, one) for one in _nested(name, modules))
+                modules.update((module.path, module) for module in _nested_modules(name, modules))
     return paths, tuple(modules.values())
 
 
-def _called_again(path: str, type_name: str, calls: Sequence[Sequence[Step]]) -> Module:
-    """A layer shows the shapes of its first call."""
+def _repeated_module(path: str, type_name: str, calls: Sequence[Sequence[Step]]) -> Module:
+    """Describe a module that is called several times, with the shapes of its first call."""
     made = [value for step in calls[0] for value in step.outputs if value]
     read = dict.fromkeys(value for step in calls[0] for value in step.inputs if value)
     inputs = tuple(value.shape for value in read if value.level == ACTIVE and value not in made)
@@ -55,8 +55,8 @@ def _called_again(path: str, type_name: str, calls: Sequence[Sequence[Step]]) ->
     return Module(path, type_name, None, len(calls), inputs, outputs)
 
 
-def _nested(name: str, known: Collection[str]) -> Iterator[Module]:
-    """A node's own name nests at slashes. Its dots mean nothing."""
+def _nested_modules(name: str, known: Collection[str]) -> Iterator[Module]:
+    """Make a module for each level of a node's name. Slashes separate levels, and dots do not."""
     flat = name.count("/") > MAX_LEVELS
     while name and name not in known:
         parent = "" if flat else name.rpartition("/")[0]
@@ -64,8 +64,8 @@ def _nested(name: str, known: Collection[str]) -> Iterator[Module]:
         name = parent
 
 
-def _adopt(steps: Sequence[Step], paths: dict[Step, str]) -> None:
-    """Finds a layer for nodes that a later tool added or renamed, and for a subgraph's nodes."""
+def _infer_missing_paths(steps: Sequence[Step], paths: dict[Step, str]) -> None:
+    """Find a layer for nodes that a later tool added or renamed, and for a subgraph's nodes."""
     of_nodes = {step.node: path for step, path in paths.items()}
     readers: dict[Value, str] = {}
     for step in reversed(steps):
@@ -98,7 +98,7 @@ def _metadata(node: Node) -> tuple[list[str], list[str]] | None:
 
 
 def _dynamo_paths(steps: Sequence[Step], classes: dict[str, str], calls: Calls) -> dict[Step, str]:
-    """torch's default exporter writes each node's modules into its metadata."""
+    """Read the module paths that torch's default exporter writes into each node's metadata."""
     paths: dict[Step, str] = {}
     folded: dict[str, str] = {}
     for step in steps:
@@ -121,7 +121,7 @@ def _dynamo_paths(steps: Sequence[Step], classes: dict[str, str], calls: Calls) 
 
 
 def _before_batch_norm(step: Step, norm: str, folded: dict[str, str]) -> str:
-    """A folded convolution carries its BatchNorm's path, but its own weight's name.
+    """Find the path of a folded convolution, which has its BatchNorm's, from its weight's name.
 
     Equal weights are stored once, under the first one's name. The later convolutions are then
     placed beside their BatchNorms as the first is beside its own.
@@ -148,7 +148,7 @@ def _folded_class(step: Step) -> str:
 def _legacy_paths(
     steps: Sequence[Step], weights: Collection[Value], calls: Calls
 ) -> dict[Step, str]:
-    """torch's TorchScript exporter names a node like /layer1/layer1.0/conv1/Conv."""
+    """Read paths from the TorchScript exporter's names, such as /layer1/layer1.0/conv1/Conv."""
     scopes: dict[str, list[Step]] = defaultdict(list)
     for step in steps:
         if step.node.name.startswith("/") and step.node.op != _INPUT_QUANTISER:
@@ -164,13 +164,13 @@ def _legacy_paths(
         if later and later[1] in of_scopes and _same_module(scope, scopes, origins):
             of_scopes[scope] = of_scopes[later[1]]
         else:
-            of_scopes[scope] = _by_weight(_dotted(scope), members)
+            of_scopes[scope] = _path_from_weight(_dotted_path(scope), members)
         calls[of_scopes[scope]][scope] = members
     return {step: of_scopes[scope] for scope, members in scopes.items() for step in members}
 
 
-def _dotted(scope: str) -> str:
-    """A numbered child repeats its parent's last name: /layer1/layer1.0 is layer1.0."""
+def _dotted_path(scope: str) -> str:
+    """Turn a scope into a module path: /layer1/layer1.0 becomes layer1.0."""
     parts, previous = [], None
     for name in filter(None, scope.split("/")):
         parts.append(name.removeprefix(f"{previous}.") if previous else name)
@@ -195,15 +195,15 @@ def _same_module(scope: str, scopes: Mapping[str, list[Step]], origins: Origins)
     if any(owner.endswith(leaf) for step in scopes[scope] for owner in _weight_owners(step)):
         return False
     used, used_first = (
-        {origins[v] for step in scopes[one] for v in step.inputs if v and v in origins}
-        for one in (scope, first)
+        {origins[v] for step in scopes[name] for v in step.inputs if v and v in origins}
+        for name in (scope, first)
     )
-    ops, ops_first = ({step.node.op for step in scopes[one]} for one in (scope, first))
+    ops, ops_first = ({step.node.op for step in scopes[name]} for name in (scope, first))
     return used <= used_first and not ops.isdisjoint(ops_first)
 
 
-def _by_weight(path: str, members: Sequence[Step]) -> str:
-    """The name lacks modules that were passed over, such as a ModuleDict; a weight's does not."""
+def _path_from_weight(path: str, members: Sequence[Step]) -> str:
+    """Restore the modules, such as a ModuleDict, that a weight's name has and a scope lacks."""
     parent, dot, leaf = path.rpartition(".")
     later = _LATER_CALL.fullmatch(leaf)
     for step in members:

@@ -1,4 +1,4 @@
-"""Settles shapes: by inference, then by what the file declares, then by running the model once."""
+"""Finds shapes: by inference, then by what the file declares, then by running the model once."""
 
 from collections.abc import Iterator
 from math import prod
@@ -22,46 +22,47 @@ class Resolution(NamedTuple):
 
 def resolve(program: Program, binding: Binding) -> Resolution:
     walk = Walk(program, input_values(binding))
-    real_data = bool(binding.specs) and all(one.data is not None for one in binding.specs.values())
+    real_data = bool(binding.specs) and all(s.data is not None for s in binding.specs.values())
     guessed = real_data and any(note.assumed for note in walk.notes)
     if walk.resolved and not guessed:
         return Resolution(walk, [], [])
-    declared = {} if walk.dispute else dict(_statements(walk, binding))
-    filled = _retry(walk, binding, declared)
+    declared = {} if walk.inference_error else dict(_declared_shapes(walk, binding))
+    filled = _walk_with_hints(walk, binding, declared)
     if filled is walk or _is_stale(declared, filled):
         declared, filled = {}, walk
     # A run settles an operator that merely lacks a rule here. Where sizes depend on values,
-    # made-up ones may be nonsense, so the file's own shapes come first.
+    # generated ones may be wrong, so the file's own shapes come first.
     trust_run = real_data or any(node.domain for node in filled.hinted[:1])
     seen = observe(walk, binding) if trust_run or not filled.resolved else {}
-    clash = any(seen.get(name, one).shape != one.shape for name, one in declared.items())
-    if (trust_run or not clash) and (ran := _retry(walk, binding, seen)) is not walk:
+    clash = any(seen.get(name, old).shape != old.shape for name, old in declared.items())
+    if (trust_run or not clash) and (ran := _walk_with_hints(walk, binding, seen)) is not walk:
         return _from_run(ran, real_data)
-    if walk.dispute:
-        raise walk.dispute
+    if walk.inference_error:
+        raise walk.inference_error
     if not filled.hinted:
         return Resolution(walk, [], [])
-    note = f"The shapes from {_first(filled)} on could not be worked out and are the file's own."
+    start = _first_hinted_node(filled)
+    note = f"The shapes from {start} on could not be inferred, so the file's own are used."
     return Resolution(filled, [note], [])
 
 
 def _from_run(walk: Walk, real_data: bool) -> Resolution:
     if not walk.hinted:
-        data = "the data given" if real_data else "made-up values"
+        data = "the data given" if real_data else "generated values"
         note = f"The model was run once on {data} to follow its branches and loops."
         return Resolution(walk, [note] if walk.notes else [], [])
-    text = f"The shapes from {_first(walk)} on come from running the model once"
+    text = f"The shapes from {_first_hinted_node(walk)} on come from running the model once"
     if real_data:
         return Resolution(walk, [f"{text} on the data given."], [])
     advice = "If they depend on the data, so do the counts: give real data with --input FILE.npz."
-    return Resolution(walk, [], [f"{text} on made-up values. {advice}"])
+    return Resolution(walk, [], [f"{text} on generated values. {advice}"])
 
 
-def _first(walk: Walk) -> str:
+def _first_hinted_node(walk: Walk) -> str:
     return f"the {walk.hinted[0].op} node {walk.hinted[0].name}"
 
 
-def _retry(walk: Walk, binding: Binding, hints: dict[str, Result]) -> Walk:
+def _walk_with_hints(walk: Walk, binding: Binding, hints: dict[str, Result]) -> Walk:
     try:
         return Walk(walk.program, input_values(binding), hints) if hints else walk
     except ShapeError:
@@ -91,16 +92,16 @@ def _input_value(port: ports.Port, name: str, spec: InputSpec) -> Value:
 
 
 def _is_stale(declared: dict[str, Result], walk: Walk) -> bool:
-    """One stated shape that is wrong discredits all the others."""
-    return walk.dispute is not None or any(
+    """Whether a declared shape is wrong, in which case none of them is trusted."""
+    return walk.inference_error is not None or any(
         name in walk.scope and walk.scope[name].shape not in (None, stated.shape)
         for name, stated in declared.items()
     )
 
 
-def _statements(walk: Walk, binding: Binding) -> Iterator[tuple[str, Result]]:
-    """A shape of plain numbers was recorded at some input size, which a free input may not have."""
-    stretched = any(
+def _declared_shapes(walk: Walk, binding: Binding) -> Iterator[tuple[str, Result]]:
+    """Yield the shapes that the file declares, except fixed ones from another input size."""
+    resized = any(
         isinstance(dim, str) and size != 1
         for port in ports.declared_ports(walk.program.model.graph)
         for dim, size in zip(port.dims or ("?",), binding.dims(port), strict=False)
@@ -111,5 +112,5 @@ def _statements(walk: Walk, binding: Binding) -> Iterator[tuple[str, Result]]:
         if (dims := declared_dims(tensor)) is None:
             continue
         sizes = [binding.symbols.get(dim, -1) if isinstance(dim, str) else dim for dim in dims]
-        if min(sizes, default=0) >= 0 and not (stretched and dims and list(dims) == sizes):
+        if min(sizes, default=0) >= 0 and not (resized and dims and list(dims) == sizes):
             yield info.name, Result(tuple(sizes), tensor.elem_type)

@@ -70,11 +70,11 @@ def _split(node: Node, inputs: Operands) -> list[Result]:
     assert whole
     name = node.outputs[0]
     return _sequence(
-        [Value(f"{name}[{n}]", one, whole.dtype, whole.level) for n, one in enumerate(shapes)]
+        [Value(f"{name}[{n}]", dims, whole.dtype, whole.level) for n, dims in enumerate(shapes)]
     )
 
 
-def _joined(node: Node, inputs: Operands) -> list[Result]:
+def _concat(node: Node, inputs: Operands) -> list[Result]:
     items = _items(inputs)
     if not node.attrs.get("new_axis"):
         return list(RULES["Concat"](node, items))
@@ -83,7 +83,7 @@ def _joined(node: Node, inputs: Operands) -> list[Result]:
     return [Result((*shape[:axis], len(items), *shape[axis:]), dtype_of(items))]
 
 
-def _passed_on(node: Node, inputs: Operands) -> list[Result]:
+def _identity(node: Node, inputs: Operands) -> list[Result]:
     if (value := operand(inputs, 0)) is None:
         raise UnknownShapeError
     return [Result(value.shape, value.dtype, value.data, value.items)]
@@ -107,9 +107,9 @@ SEQUENCE_RULES: Mapping[str, Rule] = {
     "SequenceAt": _at,
     "SequenceLength": _length,
     "SplitToSequence": _split,
-    "ConcatFromSequence": _joined,
-    "Identity": _passed_on,
-    "Optional": _passed_on,
-    "OptionalGetElement": _passed_on,
+    "ConcatFromSequence": _concat,
+    "Identity": _identity,
+    "Optional": _identity,
+    "OptionalGetElement": _identity,
     "OptionalHasElement": _has_element,
 }

@@ -67,13 +67,13 @@ def _result(node: Node, inputs: Operands, shape: Shape) -> Result:
     return Result(shape, dtype)
 
 
-def _same(node: Node, inputs: Operands) -> list[Result]:
+def _same_shape(node: Node, inputs: Operands) -> list[Result]:
     return [_result(node, inputs, shape_of(inputs))]
 
 
 def _broadcast(node: Node, inputs: Operands) -> list[Result]:
     if node.attrs.get("broadcast"):  # before opset 7, the second operand stretched to the first
-        return _same(node, inputs)
+        return _same_shape(node, inputs)
     slots = _BROADCAST_SLOTS.get(node.op) or range(len(inputs))
     return [_result(node, inputs, geometry.broadcast(*[shape_of(inputs, n) for n in slots]))]
 
@@ -94,7 +94,7 @@ def _image(node: Node, inputs: Operands) -> tuple[int, int, Shape]:
     return shape[0], shape[1], shape[2:]
 
 
-def _laid_out(node: Node, inputs: Operands, batch: int, channels: int, sizes: Shape) -> Result:
+def _image_result(node: Node, inputs: Operands, batch: int, channels: int, sizes: Shape) -> Result:
     last = geometry.channels_last(node)
     return _result(node, inputs, (batch, *sizes, channels) if last else (batch, channels, *sizes))
 
@@ -105,14 +105,14 @@ def _convolution(node: Node, inputs: Operands) -> list[Result]:
     sizes = geometry.windows(node, sizes, weight[2:])
     if channels != (expected := weight[1] * node.attrs.get("group", 1)):
         raise RejectedError(f"it expects {expected} channels, not {channels}")
-    return [_laid_out(node, inputs, batch, weight[0], sizes)]
+    return [_image_result(node, inputs, batch, weight[0], sizes)]
 
 
 def _pool(node: Node, inputs: Operands) -> list[Result]:
     batch, channels, sizes = _image(node, inputs)
     kernel = node.attrs.get("kernel_shape")
     sizes = geometry.windows(node, sizes, kernel) if kernel else (1,) * len(sizes)
-    pooled = _laid_out(node, inputs, batch, channels, sizes)
+    pooled = _image_result(node, inputs, batch, channels, sizes)
     return [pooled, Result(pooled.shape, _INT64)]
 
 
@@ -163,19 +163,19 @@ def _gather(node: Node, inputs: Operands) -> list[Result]:
     return [_result(node, inputs, (*table[:axis], *shape_of(inputs, 1), *table[axis + 1 :]))]
 
 
-def _known(data: object) -> list[Result]:
+def _integer_result(data: object) -> list[Result]:
     array = np.asarray(data, np.int64)
     return [Result(array.shape, _INT64, array if array.size <= SMALL else None)]
 
 
 def _shape(node: Node, inputs: Operands) -> list[Result]:
-    return _known(shape_of(inputs)[node.attrs.get("start") : node.attrs.get("end")])
+    return _integer_result(shape_of(inputs)[node.attrs.get("start") : node.attrs.get("end")])
 
 
 def _nonzero(node: Node, inputs: Operands) -> list[Result]:
     if not shape_of(inputs):
         raise UnknownShapeError
-    return _known(np.nonzero(data_of(inputs, 0)))
+    return _integer_result(np.nonzero(data_of(inputs, 0)))
 
 
 def _range(node: Node, inputs: Operands) -> list[Result]:
@@ -192,7 +192,7 @@ def _stft(node: Node, inputs: Operands) -> list[Result]:
 
 
 def _dropout(node: Node, inputs: Operands) -> list[Result]:
-    (same,) = _same(node, inputs)
+    (same,) = _same_shape(node, inputs)
     return [same, Result(same.shape, TensorProto.BOOL)]
 
 
@@ -200,7 +200,7 @@ def _batch_normalization(node: Node, inputs: Operands) -> list[Result]:
     shape, channels = shape_of(inputs), shape_of(inputs, 1)
     if len(shape) > 1 and shape[1] != channels[0]:
         raise RejectedError(f"it expects {channels[0]} channels, not {shape[1]}")
-    return [*_same(node, inputs), *[Result(channels, dtype_of(inputs, 3))] * 4]
+    return [*_same_shape(node, inputs), *[Result(channels, dtype_of(inputs, 3))] * 4]
 
 
 def _layer_normalization(node: Node, inputs: Operands) -> list[Result]:
@@ -208,11 +208,11 @@ def _layer_normalization(node: Node, inputs: Operands) -> list[Result]:
     geometry.broadcast(shape, shape_of(inputs, 1))
     axis = range(len(shape))[node.attrs.get("axis", -1)]
     statistic = Result(shape[:axis] + (1,) * (len(shape) - axis), node.attrs.get("stash_type", 1))
-    return [*_same(node, inputs), statistic, statistic]
+    return [*_same_shape(node, inputs), statistic, statistic]
 
 
 def _skip_normalization(node: Node, inputs: Operands) -> list[Result]:
-    (same,) = _same(node, inputs)
+    (same,) = _same_shape(node, inputs)
     statistic = Result((*shape_of(inputs)[:-1], 1), _FLOAT)
     return [same, same] if node.op == MS + "SkipGroupNorm" else [same, statistic, statistic, same]
 
@@ -245,7 +245,7 @@ def _quantised_lstm(node: Node, inputs: Operands) -> list[Result]:
     return [Result((steps, *state), _FLOAT), Result(state, _FLOAT), Result(state, _FLOAT)]
 
 
-def _halved(node: Node, inputs: Operands) -> list[Result]:
+def _split_gelu(node: Node, inputs: Operands) -> list[Result]:
     shape = shape_of(inputs)
     return [_result(node, inputs, (*shape[:-1], shape[-1] // 2))]
 
@@ -285,7 +285,7 @@ _SAME = (
 )
 _POOLS = standard("MaxPool AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool")
 RULES: Mapping[str, Rule] = {
-    **dict.fromkeys(_SAME, _same),
+    **dict.fromkeys(_SAME, _same_shape),
     **dict.fromkeys((*BINARY, *VARIADIC, *COMPARISONS, *_BROADCAST_SLOTS), _broadcast),
     **{op: _convolution for op in CONVOLUTIONS if "Transpose" not in op},
     **dict.fromkeys(MATMULS, _matmul),
@@ -311,10 +311,10 @@ RULES: Mapping[str, Rule] = {
     "STFT": _stft,
     "Dropout": _dropout,
     "Shape": _shape,
-    "Size": lambda node, inputs: _known(prod(shape_of(inputs))),
+    "Size": lambda node, inputs: _integer_result(prod(shape_of(inputs))),
     "NonZero": _nonzero,
     "Range": _range,
     MS + "DynamicQuantizeLSTM": _quantised_lstm,
-    MS + "BiasSplitGelu": _halved,
+    MS + "BiasSplitGelu": _split_gelu,
     MS + "CDist": _distances,
 }

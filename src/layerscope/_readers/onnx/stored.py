@@ -15,41 +15,41 @@ from layerscope._readers.onnx.inference import MAX_ELEMENTS
 from layerscope._readers.onnx.values import FIXED, SMALL, Value
 
 # Sizes and indices are read at once. So are a few floats, which may be a Resize's scales.
-_READ_UP_TO = {
+_READ_UP_TO: dict[int, int] = {
     **dict.fromkeys((TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL), SMALL),
     **dict.fromkeys((TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16), 10),
 }
 _LITERALS = {"float": TensorProto.FLOAT, "int": TensorProto.INT64, "string": TensorProto.STRING}
 
 
-def stored_value(name: str, tensor: Any, path: Path) -> Value:
-    """`tensor` is a TensorProto or a SparseTensorProto."""
-    shape, dense = tuple(tensor.dims[:]), type(tensor) is TensorProto
+def stored_value(name: str, tensor: TensorProto | onnx.SparseTensorProto, path: Path) -> Value:
+    shape = tuple(tensor.dims[:])
     if shape and (min(shape) < 0 or prod(shape) > MAX_ELEMENTS):
         raise LayerscopeError(
-            f"The tensor {name} has the negative or absurd shape {shape}. "
+            f"The tensor {name} has the impossible shape {shape}. "
             "The file is damaged: export it again."
         )
-    dtype = tensor.data_type if dense else tensor.values.data_type
-    if dense and _lacks_data(tensor, prod(shape)):
+    if not isinstance(tensor, TensorProto):
+        return Value(name, shape, tensor.values.data_type, FIXED, stored=tensor)
+    if _lacks_data(tensor, prod(shape)):
         raise LayerscopeError(
             f"The data of the tensor {name} does not fit its shape {shape}. "
             "The file is damaged: export it again."
         )
-    wanted = dense and prod(shape) <= _READ_UP_TO.get(dtype, -1)
+    wanted = prod(shape) <= _READ_UP_TO.get(tensor.data_type, -1)
     data = tensor_array(tensor, path) if wanted else None
-    return Value(name, shape, dtype, FIXED, data, stored=tensor)
+    return Value(name, shape, tensor.data_type, FIXED, data, stored=tensor)
 
 
 def _lacks_data(tensor: TensorProto, elements: int) -> bool:
-    """No encoding gets more than four values into a byte. External data is checked elsewhere."""
+    """Whether inline data is too short. No encoding fits more than four values in a byte."""
     inline = elements > LARGE_BYTES and tensor.data_location != TensorProto.EXTERNAL
     return inline and elements > 4 * tensor.ByteSize()
 
 
 def initializers(graph: onnx.GraphProto, path: Path) -> list[Value]:
-    dense = [stored_value(one.name, one, path) for one in graph.initializer]
-    return dense + [stored_value(one.values.name, one, path) for one in graph.sparse_initializer]
+    dense = [stored_value(t.name, t, path) for t in graph.initializer]
+    return dense + [stored_value(t.values.name, t, path) for t in graph.sparse_initializer]
 
 
 def constant(node: Node, path: Path) -> Value:

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from onnx import SparseTensorProto, TensorProto
+
+from layerscope._base.errors import LayerscopeError
 from layerscope._onnx.nodes import Node
 from layerscope._records import Kind, Shape
+from layerscope._request import Array
 
 # What a value depends on. A result is at the highest level of its operands.
 FIXED, SIZED, ACTIVE = range(3)  # the file alone; the inputs' shapes too; their values too
@@ -17,18 +21,18 @@ SMALL = 65536
 
 @dataclass(slots=True, eq=False)
 class Value:
-    """`data` holds its values where they are known. A sequence has `items` and no shape.
+    """A tensor, with its values in `data` if they are known, or a sequence of `items`.
 
-    One that is held in the file has its proto in `stored`. A view has its owner in `base`.
+    A tensor that the file holds has its proto in `stored`. A view has its owner in `base`.
     """
 
     name: str
     shape: Shape | None
     dtype: int
     level: int = ACTIVE
-    data: Any = None
+    data: "Array | None" = None
     items: "tuple[Value, ...] | None" = None
-    stored: Any = None
+    stored: TensorProto | SparseTensorProto | None = None
     base: "Value | None" = None
 
     @property
@@ -46,12 +50,27 @@ Operands = Sequence[Value | None]
 """A node's inputs by position. One that is left out is None."""
 
 
+class Scope(dict[str, Value]):
+    """A graph's values by name. A subgraph also sees the values of the graphs around it."""
+
+    def __init__(self, outer: "Scope | None" = None) -> None:
+        self.outer = outer
+
+    def __missing__(self, name: str) -> Value:
+        if self.outer is None:
+            raise LayerscopeError(
+                f"The graph uses the value {name}, which no node, input or weight provides. "
+                "The file is damaged: export it again."
+            )
+        return self.outer[name]
+
+
 class Result(NamedTuple):
     """What a node's output will be."""
 
     shape: Shape | None
     dtype: int
-    data: Any = None
+    data: "Array | None" = None
     items: tuple[Value, ...] | None = None
     base: Value | None = None
 
@@ -85,7 +104,7 @@ class RejectedError(Exception):
 
 
 class DisputedError(RejectedError):
-    """onnx's inference rejects the shapes. Runtimes are at times more lenient."""
+    """onnx's inference rejects the shapes. A runtime may still accept them."""
 
 
 MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
@@ -108,7 +127,7 @@ def dtype_of(inputs: Operands, slot: int = 0) -> int:
     return value.dtype if value else 0
 
 
-def data_of(inputs: Operands, slot: int) -> Any:
+def data_of(inputs: Operands, slot: int) -> Array:
     value = operand(inputs, slot)
     if value is None or value.data is None:
         raise UnknownShapeError

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -22,6 +21,7 @@ from layerscope._readers.onnx.values import (
     Operands,
     RejectedError,
     Result,
+    Scope,
     Step,
     Value,
 )
@@ -32,21 +32,6 @@ MAX_SIZES = 16
 
 class ShapeError(LayerscopeError):
     """The model's operators reject the shapes that reach them."""
-
-
-class Scope(dict[str, Value]):
-    """A graph's values by name. A subgraph sees those of the graphs around it."""
-
-    def __init__(self, outer: "Scope | None" = None) -> None:
-        self.outer = outer
-
-    def __missing__(self, name: str) -> Value:
-        if self.outer is None:
-            raise LayerscopeError(
-                f"The graph uses the value {name}, which no node, input or weight provides. "
-                "The file is damaged: export it again."
-            )
-        return self.outer[name]
 
 
 @dataclass(frozen=True)
@@ -67,24 +52,24 @@ class Program:
         self.functions = local_functions(model)
         self.bodies: dict[int, Body] = {}
         self.main = self.body(model.graph)
-        self._inferences: dict[Any, Inference] = {}
-        self._instances: dict[Any, onnx.GraphProto] = {}
+        self._inferences: dict[object, Inference] = {}
+        self._instances: dict[object, onnx.GraphProto] = {}
 
     def body(self, graph: onnx.GraphProto) -> Body:
         if id(graph) not in self.bodies:
             nodes = in_running_order(named_nodes(graph.node))
-            constants = [stored.constant(one, self.path) for one in nodes if one.op == "Constant"]
-            held = {one.name: one for one in stored.initializers(graph, self.path) + constants}
-            nodes = [one for one in nodes if one.op != "Constant"]
+            constants = [stored.constant(n, self.path) for n in nodes if n.op == "Constant"]
+            held = {v.name: v for v in stored.initializers(graph, self.path) + constants}
+            nodes = [node for node in nodes if node.op != "Constant"]
             self.bodies[id(graph)] = Body(graph, nodes, held, frozenset(constants))
-            for inner in [one for node in nodes if node.attrs for one in node.graphs]:
+            for inner in [inner for node in nodes if node.attrs for inner in node.graphs]:
                 self.body(inner)  # a subgraph that never runs still has its weights
         return self.bodies[id(graph)]
 
     def inference(self, imports: Iterable[onnx.OperatorSetIdProto]) -> Inference:
         opsets = {"": 1}
-        for one in (*self.model.opset_import, *imports):
-            opsets["" if one.domain == "ai.onnx" else one.domain] = one.version
+        for opset in (*self.model.opset_import, *imports):
+            opsets["" if opset.domain == "ai.onnx" else opset.domain] = opset.version
         return self._inferences.setdefault(tuple(opsets.items()), Inference(opsets))
 
     def instance(self, function: onnx.FunctionProto, call: Node) -> onnx.GraphProto:
@@ -106,7 +91,7 @@ class Walk:
         self.hinted: list[Node] = []
         self.callers: tuple[Node, ...] = ()
         self.visits = 0
-        self.dispute: ShapeError | None = None  # stands unless the model is seen to run
+        self.inference_error: ShapeError | None = None  # raised later, unless a real run succeeds
         self.inference = program.inference(())
         self.scope = Scope()
         self.scope.update((value.name, value) for value in inputs)
@@ -118,8 +103,8 @@ class Walk:
 
     def enter(
         self, caller: Node, graph: onnx.GraphProto, outer: Scope | None, inputs: Operands
-    ) -> control.Pass:
-        """Walk a subgraph. Its steps and notes are handed back, not yet kept."""
+    ) -> control.SubgraphRun:
+        """Walk a subgraph. Its steps and notes are returned, and `keep` adds them to this walk."""
         check_count(self.visits - control.MAX_VISITS)
         scope = Scope(outer)
         pairs = zip(graph.input, inputs, strict=False)
@@ -129,13 +114,13 @@ class Walk:
         try:
             absent = {port.name for port in graph.input} - scope.keys()
             outputs = self._run(self.program.body(graph), scope, absent)
-            return control.Pass(self.steps, outputs, self.notes)
+            return control.SubgraphRun(self.steps, outputs, self.notes)
         finally:
             self.steps, self.notes, self.callers = before
 
-    def keep(self, done: control.Pass) -> None:
-        self.steps += done.steps
-        self.notes += done.notes
+    def keep(self, run: control.SubgraphRun) -> None:
+        self.steps += run.steps
+        self.notes += run.notes
         check_count(len(self.steps))
 
     def _run(self, body: Body, scope: Scope, absent: Iterable[str] = ()) -> list[Value]:
@@ -146,11 +131,11 @@ class Walk:
             inputs = [None if name in left_out else scope[name] for name in node.inputs]
             key = functions and (node.proto.domain, node.proto.op_type, node.proto.overload)
             if key and key in functions:
-                outputs = self._call(functions[key], node, inputs)
+                outputs = self._run_function(functions[key], node, inputs)
             elif node.op in control.FLOWS:
-                outputs = self._flow(node, inputs, scope)
+                outputs = self._run_control_flow(node, inputs, scope)
             else:
-                outputs = self._operate(node, inputs)
+                outputs = self._run_operator(node, inputs)
             for name, value in zip(node.outputs, outputs, strict=False):
                 if value:
                     scope[name] = value
@@ -158,46 +143,46 @@ class Walk:
                         self._take_hint(node, name, value)
         return [scope[port.name] for port in body.graph.output]
 
-    def _operate(self, node: Node, inputs: Operands) -> Operands:
+    def _run_operator(self, node: Node, inputs: Operands) -> Operands:
         try:
             results = self.inference.results(node, inputs)
         except RejectedError as error:
             if self.callers or not isinstance(error, DisputedError):
-                raise self._refusal(node, inputs, error) from error
-            self.dispute = self.dispute or self._refusal(node, inputs, error)
+                raise self._shape_error(node, inputs, error) from error
+            self.inference_error = self.inference_error or self._shape_error(node, inputs, error)
             results = [UNKNOWN] * len(node.outputs)
         level = max([value.level for value in inputs if value], default=FIXED)
         if node.op in RANDOM or node.op in MEASURES:
             level = ACTIVE if node.op in RANDOM else SIZED
         outputs = [
-            Value(name, one.shape, one.dtype, level, one.data, one.items) if name else None
-            for name, one in zip(node.outputs, results, strict=True)
+            Value(name, out.shape, out.dtype, level, out.data, out.items) if name else None
+            for name, out in zip(node.outputs, results, strict=True)
         ]
         if outputs and (first := outputs[0]):
-            if owner := results[0].base or _viewed(node, inputs, first):
+            if owner := results[0].base or _view_source(node, inputs, first):
                 first.base, first.level = owner.base or owner, owner.level
             elif level == SIZED and node.op not in MEASURES:
-                _settle_levels(outputs)
+                _mark_activations(outputs)
         self.steps.append(Step(node, inputs, outputs, self.inference.opsets[""], 1, self.callers))
         return outputs
 
-    def _flow(self, node: Node, inputs: Operands, scope: Scope) -> Operands:
+    def _run_control_flow(self, node: Node, inputs: Operands, scope: Scope) -> Operands:
         step = Step(node, inputs, (), self.inference.opsets[""], 1, self.callers, "view")
-        control.follow(self, step, scope)
+        control.run_subgraphs(self, step, scope)
         self.steps.append(step)
         return step.outputs
 
-    def _call(self, function: onnx.FunctionProto, node: Node, inputs: Operands) -> Operands:
+    def _run_function(self, function: onnx.FunctionProto, node: Node, inputs: Operands) -> Operands:
         outer, self.inference = self.inference, self.program.inference(function.opset_import)
         try:
-            done = self.enter(node, self.program.instance(function, node), None, inputs)
+            run = self.enter(node, self.program.instance(function, node), None, inputs)
         finally:
             self.inference = outer
-        self.keep(done)
-        for name, value in zip(node.outputs, done.outputs, strict=False):
+        self.keep(run)
+        for name, value in zip(node.outputs, run.outputs, strict=False):
             if name and value.stored is None and value not in inputs:
                 value.name = name
-        return done.outputs
+        return run.outputs
 
     def _take_hint(self, node: Node, name: str, value: Value) -> None:
         if (hint := self.hints.get(name)) is None:
@@ -209,9 +194,9 @@ class Walk:
         if value.data is None:
             value.data = hint.data
 
-    def _refusal(self, node: Node, inputs: Operands, error: RejectedError) -> ShapeError:
-        met = ", ".join(_shown(value) for value in inputs[:6] if value)
-        given = ", ".join(f"{value.name}={_shown(value)}" for value in self.inputs[:4])
+    def _shape_error(self, node: Node, inputs: Operands, error: RejectedError) -> ShapeError:
+        met = ", ".join(_format_shape(value) for value in inputs[:6] if value)
+        given = ", ".join(f"{value.name}={_format_shape(value)}" for value in self.inputs[:4])
         return ShapeError(
             f"The model rejects its input ({given}): the {node.op} node {node.name} gets {met}, "
             f"and {error}. Give the shape that the model was made for with --input, or export "
@@ -219,11 +204,11 @@ class Walk:
         )
 
 
-def _shown(value: Value) -> str:
+def _format_shape(value: Value) -> str:
     return "?" if value.shape is None else "x".join(map(str, value.shape)) or "scalar"
 
 
-def _viewed(node: Node, inputs: Operands, result: Value) -> Value | None:
+def _view_source(node: Node, inputs: Operands, result: Value) -> Value | None:
     source = inputs[0] if inputs else None
     if node.op in RESHAPES:
         return source
@@ -234,7 +219,7 @@ def _viewed(node: Node, inputs: Operands, result: Value) -> Value | None:
     )
 
 
-def _settle_levels(outputs: Operands) -> None:
+def _mark_activations(outputs: Operands) -> None:
     for value in outputs:
         if value and value.items is None and (value.elements is None or value.elements > MAX_SIZES):
             value.level = ACTIVE

@@ -28,7 +28,7 @@ from layerscope._readers.onnx.families import (
 from layerscope._readers.onnx.operators import OPERATORS, expert_bits
 from layerscope._readers.onnx.values import ACTIVE, FIXED, Step, Value
 from layerscope._readers.onnx.walk import Walk
-from layerscope._records import Shape, Weight, WeightValues, storage_bytes
+from layerscope._records import Shape, Weight, storage_bytes
 from layerscope._request import Array
 
 
@@ -41,14 +41,14 @@ class Use(IntEnum):
     WEIGHT = 3
 
 
-def _marked(weight: int, bias: int | None, first: str = "d") -> str:
+def _slot_letters(weight: int, bias: int | None, first: str = "d") -> str:
     return first + "".join("w" if n in (weight, bias) else "-" for n in range(1, 10))
 
 
 _LETTERS = {"-": Use.SETTING, "d": Use.DATA, "b": Use.BUFFER, "w": Use.WEIGHT}
 _SLOTS: Mapping[str, str] = {
-    **{op: _marked(*slots) for op, slots in CONVOLUTIONS.items()},
-    **{op: _marked(*slots, first="w") for op, slots in MATMULS.items()},
+    **{op: _slot_letters(*slots) for op, slots in CONVOLUTIONS.items()},
+    **{op: _slot_letters(*slots, first="w") for op, slots in MATMULS.items()},
     **dict.fromkeys((*BINARY, *VARIADIC, "Concat", "SequenceConstruct", "SequenceInsert"), "d"),
     **dict.fromkeys((*MEASURES, "ConstantOfShape", "Range"), "-"),
     **dict.fromkeys(("If", "Where"), "-d"),
@@ -104,7 +104,7 @@ class Usage(NamedTuple):
 
 
 def usages(steps: Sequence[Step]) -> dict[Value, Usage]:
-    """Traced backward, so that a weight is known through whatever prepares it."""
+    """Find how each stored tensor is used, also through operators that only prepare it."""
     found: dict[Value, Usage] = {}
     scales = {s.outputs[1] for s in steps if s.node.op == "DynamicQuantizeLinear" and s.outputs[1:]}
     products = [step.outputs[0] for step in steps if step.node.op == "MatMul" and step.outputs]
@@ -134,7 +134,7 @@ def _usage(step: Step, slot: int, found: Mapping[Value, Usage]) -> Usage:
     if own.use == Use.SETTING or any(value.level == ACTIVE for value in results):
         return own
     later = [found[value] for value in results if value in found]
-    usage = max(later, key=lambda one: one.use, default=own)
+    usage = max(later, key=lambda u: u.use, default=own)
     if op in _CARRIERS or usage.use == Use.SETTING:
         return usage
     return own
@@ -145,13 +145,13 @@ def find_weights(walk: Walk, found: Mapping[Value, Usage]) -> dict[Value, Weight
     bodies = walk.program.bodies.values()
     literals = frozenset[Value]().union(*[body.constants for body in bodies])
     held = [value for body in bodies for value in body.stored.values()]
-    uses = {value: found.get(value) or _unused(value) for value in held}
+    uses = {value: found.get(value) or _guess_usage(value) for value in held}
     # Some exporters write every weight as a Constant node; the others write none so.
     if not any(
-        one.use == Use.WEIGHT and _may_be_weight(v) and v not in literals for v, one in uses.items()
+        u.use == Use.WEIGHT and _may_be_weight(v) and v not in literals for v, u in uses.items()
     ):
         literals = frozenset()
-    uses.update(_filled(walk.steps, found))
+    uses.update(_generated_weights(walk.steps, found))
     codes = {
         v.base or v for s in walk.steps if _READS_CODES.search(s.node.op) for v in s.inputs if v
     }
@@ -162,8 +162,8 @@ def find_weights(walk: Walk, found: Mapping[Value, Usage]) -> dict[Value, Weight
     return {value: weight for value, weight in weights.items() if weight}
 
 
-def _unused(value: Value) -> Usage:
-    """With no operator to tell, a matrix of bytes is a quantised weight."""
+def _guess_usage(value: Value) -> Usage:
+    """Classify a tensor that no operator uses. A matrix of bytes is a quantised weight."""
     if _SCALE_NAME.search(value.name):
         return Usage(Use.SETTING)
     matrix = value.dtype in _CODE_DTYPES and len(value.shape or ()) > 1
@@ -174,8 +174,10 @@ def _may_be_weight(value: Value) -> bool:
     return value.dtype not in _INDEX_DTYPES and bool(value.elements)
 
 
-def _filled(steps: Sequence[Step], found: Mapping[Value, Usage]) -> Iterator[tuple[Value, Usage]]:
-    """A file stripped of its weights makes each with a ConstantOfShape."""
+def _generated_weights(
+    steps: Sequence[Step], found: Mapping[Value, Usage]
+) -> Iterator[tuple[Value, Usage]]:
+    """Find the ConstantOfShape results that replace the weights in a file saved without them."""
     for step in steps:
         value = step.outputs[0] if step.node.op == "ConstantOfShape" and step.outputs else None
         if value and value.level == FIXED and value in found and found[value].use > Use.DATA:
@@ -196,7 +198,7 @@ def _weight(value: Value, usage: Usage, literal: bool) -> Weight | None:
     buffer = table or _is_buffer(value, usage)
     if literal and usage.use == Use.WEIGHT and not _is_literal_weight(usage):
         return None
-    shape, dtype = _unpacked(value, usage)
+    shape, dtype = _unpacked_shape(value, usage)
     trainable = value.dtype in FLOATS and not buffer
     return Weight(value.name, "", shape, dtype, _stored_bytes(value), buffer, trainable)
 
@@ -210,26 +212,23 @@ def _is_buffer(value: Value, usage: Usage) -> bool:
 
 
 def _is_lone_parameter(value: Value, literal: bool) -> bool:
-    """A single number is an epsilon or a factor in a formula, unless it is named as a weight."""
+    """Whether a single number is named as a weight. Otherwise it is a constant of a formula."""
     return not literal and bool(_PARAMETER_NAME.search(value.name))
 
 
 def _is_literal_weight(usage: Usage) -> bool:
-    """Exporters make up ones and zeros for a normalisation that has no weights of its own."""
+    """False for the ones and zeros that exporters give a normalisation that has no weights."""
     return not (usage.step and "Normalization" in usage.step.node.op and usage.slot in (1, 2))
 
 
 def _stored_bytes(value: Value) -> int:
-    parts = (value.stored.values, value.stored.indices) if _is_sparse(value) else ()
+    stored = value.stored
+    parts = (stored.values, stored.indices) if isinstance(stored, SparseTensorProto) else ()
     sizes = [(prod(part.dims), part.data_type) for part in parts] or [(value.elements, value.dtype)]
     return sum(storage_bytes(count, DTYPES.get(dtype)) or 0 for count, dtype in sizes)
 
 
-def _is_sparse(value: Value) -> bool:
-    return isinstance(value.stored, SparseTensorProto)
-
-
-def _unpacked(value: Value, usage: Usage) -> tuple[Shape, str]:
+def _unpacked_shape(value: Value, usage: Usage) -> tuple[Shape, str]:
     shape, dtype, step = value.shape or (), DTYPES.get(value.dtype, "unknown"), usage.step
     if step is None or value.dtype != TensorProto.UINT8:
         return shape, dtype
@@ -243,7 +242,7 @@ def _unpacked(value: Value, usage: Usage) -> tuple[Shape, str]:
 
 
 def attribute_weights(step: Step, name: str, path: str, values: bool) -> Iterator[Weight]:
-    """The classical models of ai.onnx.ml hold their parameters in attributes."""
+    """Yield the parameters that the models of ai.onnx.ml hold in attributes."""
     for key in ("coefficients", "intercepts", "support_vectors", "rho"):
         if numbers := step.node.attrs.get(key):
             statistics = weight_values(np.array(numbers, np.float32)) if values else None
@@ -252,21 +251,18 @@ def attribute_weights(step: Step, name: str, path: str, values: bool) -> Iterato
 
 
 def with_values(weight: Weight, value: Value, path: Path) -> Weight:
-    """A quantised weight gives the statistics of its integer codes."""
+    """Add the statistics of a weight's values, or of its integer codes if it is quantised."""
     if value.stored is None:
         return weight
-    return replace(weight, values=_statistics(weight, value, path))
-
-
-def _statistics(weight: Weight, value: Value, path: Path) -> WeightValues:
-    if _is_sparse(value):
+    if isinstance(value.stored, SparseTensorProto):
         held = tensor_array(value.stored.values, path)
-        return weight_values(np.pad(held, (0, prod(weight.shape) - held.size)))
-    array = tensor_array(value.stored, path)
+        array = np.pad(held, (0, prod(weight.shape) - held.size))
+    else:
+        array = tensor_array(value.stored, path)
     if value.dtype == TensorProto.UINT8 and weight.dtype != "uint8":
-        array = _codes(array, int(weight.dtype.removeprefix("uint")))
-    return weight_values(array)
+        array = _unpack_codes(array, int(weight.dtype.removeprefix("uint")))
+    return replace(weight, values=weight_values(array))
 
 
-def _codes(packed: Array, bits: int) -> Array:
+def _unpack_codes(packed: Array, bits: int) -> Array:
     return np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)

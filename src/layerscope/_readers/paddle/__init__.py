@@ -6,7 +6,7 @@ needs no Paddle.
 """
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 from layerscope._records import Graph
 from layerscope._request import Array, Loaded, Source
@@ -27,5 +27,5 @@ def feeds(loaded: Loaded) -> dict[str, Array]:
     return arrays
 
 
-def _reader(format: str) -> Any:
+def _reader(format: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{'layers' if format == 'paddle' else 'saved'}")

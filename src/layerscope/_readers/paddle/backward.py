@@ -7,9 +7,9 @@ from layerscope._records import CONTRACTIONS, Backward, Op, Tensor
 
 
 def backward_of(ops: Sequence[Op], trainable: Collection[str]) -> Backward:
-    """The gradient of each factor of a product costs as much as the product did.
+    """List the products of the backward pass: one for each factor that needs a gradient.
 
-    What Paddle would keep for the pass is not known.
+    Which activations Paddle would keep for the pass is not known.
     """
     needed, products = set(trainable), []
     for op in ops:

@@ -11,19 +11,19 @@ from layerscope._base.errors import LayerscopeError
 from layerscope._request import InputSpec, make_array
 from layerscope._worker.adapters import flatten
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Call = tuple[tuple[object, ...], dict[str, object]]
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: object) -> str:
     name = str(dtype).rpartition(".")[2].lower()
     return "float8" if name.startswith("float8") else name
 
 
-def tensors_in(value: Any) -> list[Any]:
+def tensors_in(value: object) -> list[paddle.Tensor]:
     return flatten(value, lambda item: isinstance(item, paddle.Tensor))
 
 
-def parameter_names(layer: Any) -> tuple[list[str], bool]:
+def parameter_names(layer: paddle.nn.Layer) -> tuple[list[str], bool]:
     """The names that forward takes, and whether it takes any other too."""
     forward = getattr(layer.forward, "dygraph_function", layer.forward)
     try:
@@ -34,28 +34,36 @@ def parameter_names(layer: Any) -> tuple[list[str], bool]:
     return [n for n in named if n != "self"], any(p.kind == p.VAR_KEYWORD for p in parameters)
 
 
-def named_inputs(layer: Any, call: Call) -> list[tuple[str, Any]]:
+def named_inputs(layer: paddle.nn.Layer, call: Call) -> list[tuple[str, paddle.Tensor]]:
     """The tensors of a call in its order, under the names of forward's parameters."""
     names, (args, kwargs) = parameter_names(layer)[0], call
     given = {names[n] if n < len(names) else f"input_{n}": arg for n, arg in enumerate(args)}
-    return [pair for name, value in {**given, **kwargs}.items() for pair in _named(name, value)]
+    return [
+        pair for name, value in {**given, **kwargs}.items() for pair in _name_tensors(name, value)
+    ]
 
 
-def _named(name: str, value: Any) -> list[tuple[str, Any]]:
+def _name_tensors(name: str, value: object) -> list[tuple[str, paddle.Tensor]]:
     if isinstance(value, dict):
-        return [pair for key, item in value.items() for pair in _named(f"{name}.{key}", item)]
+        return [
+            pair for key, item in value.items() for pair in _name_tensors(f"{name}.{key}", item)
+        ]
     tensors = enumerate(tensors_in(value))
-    return [(name if tensor is value else f"{name}.{place}", tensor) for place, tensor in tensors]
+    return [(name if tensor is value else f"{name}.{index}", tensor) for index, tensor in tensors]
 
 
-def from_specs(layer: Any, specs: Sequence[InputSpec], dtype: str | None = None) -> Call:
-    """Named inputs go by keyword. `dtype` is for those with none; the default is the layer's.
+def from_specs(
+    layer: paddle.nn.Layer, specs: Sequence[InputSpec], dtype: str | None = None
+) -> Call:
+    """Build the call. Named inputs go by keyword, and `dtype` is for inputs that have none.
 
     A forward with one parameter and inputs of other names, as detectors have, gets a dict.
     """
     floats = (dtype_name(p.dtype) for p in layer.parameters() if p.is_floating_point())
     usual = next(floats, "float32")
-    values = [(s.name, _tensor(s, seed, dtype or usual, usual)) for seed, s in enumerate(specs)]
+    values = [
+        (s.name, _make_tensor(s, seed, dtype or usual, usual)) for seed, s in enumerate(specs)
+    ]
     args = tuple(value for name, value in values if not name)
     kwargs = {name: value for name, value in values if name}
     names, is_open = parameter_names(layer)
@@ -69,15 +77,15 @@ def from_specs(layer: Any, specs: Sequence[InputSpec], dtype: str | None = None)
     )
 
 
-def _tensor(spec: InputSpec, seed: int, dtype: str, usual_float: str) -> Any:
+def _make_tensor(spec: InputSpec, seed: int, dtype: str, usual_float: str) -> object:
     if spec.items:
-        return [_tensor(item, seed, dtype, usual_float) for item in spec.items]
+        return [_make_tensor(item, seed, dtype, usual_float) for item in spec.items]
     if isinstance(spec.data, paddle.Tensor):
         return spec.data
     wanted = spec.dtype or dtype
     array = make_array(replace(spec, dtype=wanted), seed=seed)
     if spec.data is not None and array.dtype.kind == "f":
-        wanted = usual_float  # numpy's floats are 64 bits wide by accident more than by choice
+        wanted = usual_float  # numpy makes 64-bit floats by default, which is rarely meant
     try:
         return paddle.to_tensor(array).astype(wanted)
     except (TypeError, ValueError, RuntimeError, NotImplementedError) as error:
@@ -87,7 +95,7 @@ def _tensor(spec: InputSpec, seed: int, dtype: str, usual_float: str) -> Any:
 def with_batch(call: Call, batch: int) -> Call:
     """Repeat or cut each tensor along its first dimension."""
 
-    def resize(tensor: Any) -> Any:
+    def resize(tensor: paddle.Tensor) -> paddle.Tensor:
         if not tensor.shape or tensor.shape[0] in (0, batch):
             return tensor
         return tensor[paddle.arange(batch) % tensor.shape[0]]
@@ -96,7 +104,7 @@ def with_batch(call: Call, batch: int) -> Call:
     return resized
 
 
-def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
+def map_tensors(change: Callable[[paddle.Tensor], object], value: Any) -> Any:
     """`value` with each tensor in its lists, tuples and dicts changed."""
     if isinstance(value, paddle.Tensor):
         return change(value)

@@ -4,15 +4,15 @@ import copy
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import paddle
 
 from layerscope._base.errors import LayerscopeError, describe
 from layerscope._base.files import PathLike, check_input_file
+from layerscope._request import Array
 
-_HARMLESS = {
+_SAFE_GLOBALS = {
     ("builtins", "tuple"),
     ("__builtin__", "tuple"),
     ("collections", "OrderedDict"),
@@ -30,17 +30,17 @@ class _NeedsTrustError(pickle.UnpicklingError):
 
 
 class _ArraysOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (module.replace("._core", ".core"), name) not in _HARMLESS:
+    def find_class(self, module: str, name: str) -> object:
+        if (module.replace("._core", ".core"), name) not in _SAFE_GLOBALS:
             raise _NeedsTrustError(f"{module}.{name}")
         return super().find_class(module, name)
 
 
-def with_checkpoint(layer: Any, file: PathLike, trust: bool) -> Any:
-    """A copy of the layer with the file's weights. Every one that it has must be there."""
+def with_checkpoint(layer: paddle.nn.Layer, file: PathLike, trust: bool) -> paddle.nn.Layer:
+    """A copy of the layer with the file's weights. The file must hold all of them."""
     path = check_input_file(file, "checkpoint")
     wanted = layer.state_dict()
-    found = _arrays(_content(path, trust), wanted)
+    found = _find_state_dict(_unpickle(path, trust), wanted)
     if missing := [name for name in wanted if name not in found]:
         raise LayerscopeError(
             f"The checkpoint {path} lacks {len(missing)} of the model's {len(wanted)} tensors, "
@@ -58,7 +58,7 @@ def with_checkpoint(layer: Any, file: PathLike, trust: bool) -> Any:
     return layer
 
 
-def _content(path: Path, trust: bool) -> Any:
+def _unpickle(path: Path, trust: bool) -> object:
     try:
         if trust:
             return paddle.load(str(path), return_numpy=True)
@@ -76,12 +76,14 @@ def _content(path: Path, trust: bool) -> Any:
         ) from error
 
 
-def _arrays(content: Any, wanted: Mapping[str, Any]) -> dict[str, Any]:
+def _find_state_dict(content: object, wanted: Mapping[str, object]) -> dict[str, Array]:
     """The state_dict that fits best: the content itself, or one inside it."""
     if not isinstance(content, Mapping):
         return {}
     # paddle.save writes a tensor as (name, array) where it is nested.
     values = {k: v[-1] if isinstance(v, tuple) and v else v for k, v in content.items()}
     own = {key: value for key, value in values.items() if isinstance(value, np.ndarray)}
-    inner = [_arrays(value, wanted) for value in content.values() if isinstance(value, Mapping)]
+    inner = [
+        _find_state_dict(value, wanted) for value in content.values() if isinstance(value, Mapping)
+    ]
     return max([own, *inner], key=lambda arrays: len(arrays.keys() & wanted.keys()))

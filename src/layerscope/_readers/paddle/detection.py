@@ -15,7 +15,7 @@ AT_MOST = frozenset(
 
 
 def count_boxes(node: Node) -> None:
-    """The last result says how many boxes each image has, which later operators steer by."""
+    """Fill in the last result, the number of boxes in each image, which later operators use."""
     if node.key in ("multiclass_nms3", "matrix_nms", "generate_proposals") and node.outputs[2:]:
         boxes, counts = node.outputs[0], node.outputs[2]
         if boxes.shape and counts.shape and counts.shape[0]:
@@ -55,19 +55,19 @@ def class_suppression(node: Node) -> list[Shape]:
         boxes, classes = -(-node.shape("scores")[0] // batch), node.shape("scores")[1]
     else:
         batch, classes, boxes = node.shape("scores")
-    most = classes * _limited(boxes, node.args["nms_top_k"])
-    kept = batch * _limited(most, node.args["keep_top_k"])
+    most = classes * _apply_limit(boxes, node.args["nms_top_k"])
+    kept = batch * _apply_limit(most, node.args["keep_top_k"])
     return [(kept, node.shape()[-1] + 2), (kept, 1), (batch,)]
 
 
 def proposals(node: Node) -> list[Shape]:
     batch, *anchor_grid = node.shape()
-    most = _limited(prod(anchor_grid), node.args["pre_nms_top_n"])
-    kept = batch * _limited(most, node.args["post_nms_top_n"])
+    most = _apply_limit(prod(anchor_grid), node.args["pre_nms_top_n"])
+    kept = batch * _apply_limit(most, node.args["post_nms_top_n"])
     return [(kept, 4), (kept, 1), (batch,)]
 
 
-def _limited(count: int, limit: int) -> int:
+def _apply_limit(count: int, limit: int) -> int:
     return min(count, limit) if limit > 0 else count
 
 

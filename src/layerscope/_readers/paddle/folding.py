@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from layerscope._readers.paddle.nodes import (
     words,
 )
 from layerscope._readers.paddle.shapes import slices
+from layerscope._request import Array
 
 SMALL = 4096
 """The most values that are followed in one tensor."""
@@ -23,45 +23,45 @@ MEASURES = ("shape", "shape64", "numel", "is_empty")
 """These read nothing of their operand but its shape."""
 
 
-def _data(value: Value) -> Any:
+def _data(value: Value) -> Array:
     if value.data is None:
         raise UnresolvedError
     return value.data
 
 
-def _x(node: Node) -> Any:
+def _x(node: Node) -> Array:
     return _data(node.args["x"])
 
 
-def _each(node: Node) -> list[Any]:
+def _all_data(node: Node) -> list[Array]:
     return [_data(value) for value in values_in(node.args["x"])]
 
 
-def _applied(function: Callable[..., Any]) -> Callable[[Node], Any]:
+def _as_fold(function: Callable[..., object]) -> Callable[[Node], object]:
     return lambda node: function(*map(_data, node.operands))
 
 
-def _reduced(function: Callable[..., Any]) -> Callable[[Node], Any]:
-    def reduce(node: Node) -> Any:
+def _as_reduction(function: Callable[..., object]) -> Callable[[Node], object]:
+    def reduce(node: Node) -> object:
         whole = node.get("reduce_all") or not node.shape()
         return function(_x(node), axis=None if whole else tuple(node.ints("axis")) or None)
 
     return reduce
 
 
-def _fill(node: Node) -> Any:
-    """Old files keep a number exact as text."""
+def _fill(node: Node) -> object:
+    """Fill a tensor with one number. Old files also hold it as text, which is exact."""
     given = node.get("value", 0)
     text = None if isinstance(given, Value) else node.get("str_value")
     return np.full(node.outputs[0].dims, float(text) if text else node.number("value", 0))
 
 
-def _scale(node: Node) -> Any:
+def _scale(node: Node) -> object:
     scale, bias = node.number("scale", 1), node.number("bias", 0)
     return _x(node) * scale + (bias if node.get("bias_after_scale", True) else bias * scale)
 
 
-def _set_value(node: Node) -> Any:
+def _set_value(node: Node) -> object:
     result, cuts = _x(node).copy(), slices(node)
     values = [*node.operands[1:2]] if node.key == "set_value_with_tensor" else node.get("value")
     numbers = [_data(v) for v in values_in(values)] or [np.array(node.numbers("values"))]
@@ -70,7 +70,7 @@ def _set_value(node: Node) -> Any:
     return result
 
 
-def _parts(node: Node) -> list[Any]:
+def _parts(node: Node) -> list[Array]:
     axis, whole = node.number("axis", 0), node.key in ("unstack", "unbind")
     sizes = [1 if whole else value.dims[axis] for value in node.outputs]
     return list(np.split(_x(node), np.cumsum(sizes)[:-1], axis))
@@ -84,9 +84,9 @@ _NUMPY = {
         equal less_equal greater_equal logical_and logical_or logical_xor logical_not bitwise_and
         bitwise_or floor ceil abs sqrt""")},
 }
-_TABLE: Mapping[str, Callable[[Node], Any]] = {
-    **{name: _applied(getattr(np, function)) for name, function in _NUMPY.items()},
-    **{name: _reduced(getattr(np, name)) for name in words("sum prod max min all any")},
+_TABLE: Mapping[str, Callable[[Node], object]] = {
+    **{name: _as_fold(getattr(np, function)) for name, function in _NUMPY.items()},
+    **{name: _as_reduction(getattr(np, name)) for name in words("sum prod max min all any")},
     "shape shape64": lambda node: np.array(node.shape()),
     "numel": lambda node: prod(node.shape()),
     "is_empty": lambda node: 0 in node.shape(),
@@ -109,8 +109,8 @@ _TABLE: Mapping[str, Callable[[Node], Any]] = {
     "set_value set_value_with_tensor": _set_value,
     "gather index_select": lambda node: _x(node).take(node.ints("index"), node.number("axis", 0)),
     "concat": lambda node: np.concatenate(
-        [np.atleast_1d(part) for part in _each(node)], node.number("axis", 0)),
-    "stack": lambda node: np.stack(np.broadcast_arrays(*_each(node)), node.get("axis", 0)),
+        [np.atleast_1d(part) for part in _all_data(node)], node.number("axis", 0)),
+    "stack": lambda node: np.stack(np.broadcast_arrays(*_all_data(node)), node.get("axis", 0)),
     "split split_with_num unstack unbind": _parts,
 }
 # fmt: on

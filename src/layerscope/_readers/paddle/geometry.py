@@ -137,7 +137,7 @@ def pixel_shuffle(node: Node) -> list[Shape]:
 def spatial_padding(node: Node) -> list[Shape]:
     """pad3d starts at the last axis, and the older pad2d at the first."""
     (_, channels, sizes), paddings = image(node), node.ints("paddings")
-    totals = [sum(paddings[place : place + 2]) for place in range(0, len(paddings), 2)]
+    totals = [sum(paddings[index : index + 2]) for index in range(0, len(paddings), 2)]
     totals = totals if node.op == "pad2d" else totals[::-1]
     return image_like(node, channels, [sum(pair) for pair in zip(sizes, totals, strict=True)])
 

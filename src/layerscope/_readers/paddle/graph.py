@@ -11,7 +11,7 @@ from layerscope._records import Op, Tensor
 Tensors = tuple[Tensor, ...]
 
 
-def assembled(
+def build_ops(
     nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
 ) -> tuple[tuple[Op, ...], Tensors, Tensors]:
     """The operators, inputs and outputs of a Graph."""
@@ -19,7 +19,7 @@ def assembled(
     used = {value for node in nodes for value in node.operands}.union(outputs)
     ops = [_op(node, tensors, used) for node in nodes]
     results = tuple(tensors.get(value) or _tensor(value) for value in outputs)
-    return _with_biases(ops, results), tuple(map(_tensor, inputs)), results
+    return _merge_biases(ops, results), tuple(map(_tensor, inputs)), results
 
 
 def _tensor(value: Value) -> Tensor:
@@ -27,7 +27,7 @@ def _tensor(value: Value) -> Tensor:
 
 
 def _op(node: Node, tensors: dict[Value, Tensor], used: set[Value]) -> Op:
-    """Settings that come as tensors are left out, and so are side results that nothing uses."""
+    """Make an Op, without the settings that come as tensors and the unused side results."""
     kind, attrs = describe(node)
     data, operands, results = node.get("x"), node.operands, node.outputs
     if kind != "unknown":
@@ -43,17 +43,17 @@ def _op(node: Node, tensors: dict[Value, Tensor], used: set[Value]) -> Op:
     return Op(node.name, node.op, kind, node.path, inputs, tuple(outputs), attrs)
 
 
-def _with_biases(ops: Sequence[Op], results: Tensors) -> tuple[Op, ...]:
-    """Paddle adds a bias with operators of its own. They become a part of their product.
+def _merge_biases(ops: Sequence[Op], results: Tensors) -> tuple[Op, ...]:
+    """Merge each bias, which Paddle adds with separate operators, into its product.
 
-    The product's `parts` attribute names what it took in.
+    The product's `parts` attribute names the merged operators.
     """
     uses = Counter(tensor.name for op in ops for tensor in op.inputs)
     uses.update(tensor.name for tensor in results)
     kept: dict[str, Op] = {}
-    makers: dict[str, Op] = {}
+    producers: dict[str, Op] = {}
     for op in ops:
-        sole = [makers.get(t.name) if uses[t.name] == 1 else None for t in op.inputs]
+        sole = [producers.get(t.name) if uses[t.name] == 1 else None for t in op.inputs]
         if len(sole) == 2 and (product := sole[0]) and _adds_bias(op, product):
             view = sole[1] if sole[1] and sole[1].kind == "view" else None
             bias = view.inputs[0] if view else op.inputs[1]
@@ -66,7 +66,7 @@ def _with_biases(ops: Sequence[Op], results: Tensors) -> tuple[Op, ...]:
             )
         else:
             kept[op.name] = op
-            makers.update((tensor.name, op) for tensor in op.outputs)
+            producers.update((tensor.name, op) for tensor in op.outputs)
     return tuple(kept.values())
 
 

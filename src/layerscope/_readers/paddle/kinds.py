@@ -8,7 +8,7 @@ from layerscope._readers.einsum import einsum_products
 from layerscope._readers.paddle.nodes import UNRESOLVED, Node, UnresolvedError, values_in, words
 from layerscope._records import Kind
 
-Described = tuple[Kind, Mapping[str, Any]]
+Description = tuple[Kind, Mapping[str, Any]]
 
 # fmt: off
 ACTIVATIONS: Mapping[str, str] = {
@@ -26,7 +26,7 @@ BINARY = words("""add subtract multiply divide floor_divide trunc_divide remaind
     less_equal greater_than greater_equal isclose logical_and logical_or logical_xor bitwise_and
     bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift where masked_fill""")
 
-_PLAIN: tuple[tuple[Kind, Mapping[str, Any], str], ...] = (
+_PLAIN: tuple[tuple[Kind, Mapping[str, object], str], ...] = (
     ("view", {}, """reshape flatten flatten2 squeeze unsqueeze view_shape view_dtype view_slice
         as_strided as_real as_complex tensor_unfold detach contiguous share_data assign assign_out
         shape shape64 numel is_empty empty empty_like print assert depend npu_identity c_identity
@@ -83,7 +83,7 @@ OVERLAP_STEPS = 12
 """Operations for the overlap of two boxes."""
 
 
-def _convolution(node: Node) -> Described:
+def _convolution(node: Node) -> Description:
     first, second, *kernel = node.shape("filter")
     groups, transposed = max(node.get("groups", 1), 1), "transpose" in node.key
     channels = (first, second * groups) if transposed else (second * groups, first)
@@ -99,7 +99,7 @@ def _convolution(node: Node) -> Described:
     }
 
 
-def _product(node: Node) -> Described:
+def _product(node: Node) -> Description:
     left = node.shape()
     depth = left[-2] if node.get("transpose_x") and len(left) > 1 else left[-1]
     attrs = {"depth": depth, "bias": node.get("bias") is not None}
@@ -107,26 +107,26 @@ def _product(node: Node) -> Described:
     return "matmul", {**attrs, "fused": ACTIVATIONS[fused]} if fused in ACTIVATIONS else attrs
 
 
-def _flattened_product(node: Node) -> Described:
+def _flattened_product(node: Node) -> Description:
     _, attrs = _product(node)
     return "matmul", {**attrs, "depth": prod(node.shape()[node.get("x_num_col_dims", 1) :])}
 
 
-def _bilinear(node: Node) -> Described:
-    """The first operand meets the weight, and that product the second operand."""
+def _bilinear(node: Node) -> Description:
+    """Count x times the weight, and that result times y."""
     results, (_, first, second) = prod(node.outputs[0].dims), node.shape("weight")
     products = [(results * second, first), (results, second)]
     return "matmul", {"products": products, "bias": node.get("bias") is not None}
 
 
-def _einsum(node: Node) -> Described:
+def _einsum(node: Node) -> Description:
     shapes = [value.dims for value in values_in(node.args["x"])]
     if products := einsum_products(node.args["equation"], shapes):
         return "matmul", {"products": products}
     return ("reduction", {}) if len(shapes) == 1 else ("elementwise", {})
 
 
-def _attention(node: Node) -> Described:
+def _attention(node: Node) -> Description:
     batch, queries, heads, key_width = node.shape()
     return "attention", {
         "batch": batch,
@@ -138,19 +138,19 @@ def _attention(node: Node) -> Described:
     }
 
 
-def _recurrent(node: Node) -> Described:
+def _recurrent(node: Node) -> Description:
     shapes = [weight.dims for weight in node.args["weight_list"]]
     matrices = [shape for shape in shapes if len(shape) == 2]
     return "recurrent", {"steps": prod(node.shape()[:-1]), "matrices": matrices}
 
 
-def _batch_norm(node: Node) -> Described:
+def _batch_norm(node: Node) -> Description:
     testing = node.get("is_test") and not node.get("trainable_statistics")
     stored = testing or node.get("use_global_stats")
     return "normalization", {"statistics": "stored" if stored else "computed"}
 
 
-def _pool(node: Node) -> Described:
+def _pool(node: Node) -> Description:
     mode = "max" if node.get("pooling_type", "max") == "max" else "average"
     if node.get("adaptive") or node.get("global_pooling"):
         return "pooling", {"mode": mode}
@@ -158,14 +158,14 @@ def _pool(node: Node) -> Described:
     return "pooling", {"mode": mode, "kernel": kernel, "stride": stride}
 
 
-def _dropout(node: Node) -> Described:
+def _dropout(node: Node) -> Description:
     if not node.get("is_test"):
         return "elementwise", {"steps": 2}
     return ("view", {}) if node.get("mode") == "upscale_in_train" else ("elementwise", {})
 
 
-def _scale(node: Node) -> Described:
-    """x * scale + bias, which is how files spell arithmetic with a number. Either may be idle."""
+def _scale(node: Node) -> Description:
+    """Count x * scale + bias, which is how files spell arithmetic with a number."""
     try:
         steps = (node.number("scale", 1) != 1) + (node.number("bias", 0) != 0)
     except UnresolvedError:
@@ -173,7 +173,7 @@ def _scale(node: Node) -> Described:
     return ("elementwise", {"steps": steps}) if steps else ("view", {})
 
 
-def _scatter(node: Node) -> Described:
+def _scatter(node: Node) -> Description:
     """A scatter only copies, unless it adds to what is there."""
     adds = "add" in node.key or node.get("accumulate") or not node.get("overwrite", True)
     if adds or node.get("reduce", "assign") != "assign":
@@ -181,36 +181,36 @@ def _scatter(node: Node) -> Described:
     return "copy", {}
 
 
-def _sort(node: Node) -> Described:
+def _sort(node: Node) -> Description:
     """log2 N comparisons for each of N values."""
     shape = node.shape() or (1,)
     length = shape[node.number("axis", -1)] if node.key == "argsort" else prod(shape)
     return "reduction", {"steps": ceil(log2(max(length, 2)))}
 
 
-def _fourier(node: Node) -> Described:
+def _fourier(node: Node) -> Description:
     signal = node.outputs[0].dims if node.key == "fft_c2r" else node.shape()
     length = prod(signal[axis] for axis in node.ints("axes"))
     return "fourier", {"length": length, "transforms": prod(signal) // max(length, 1)}
 
 
-def _grid_sample(node: Node) -> Described:
+def _grid_sample(node: Node) -> Description:
     return "resize", {"taps": 1 if node.get("mode") == "nearest" else 2 ** (len(node.shape()) - 2)}
 
 
-def _overlaps(groups: int, boxes: int, limit: int = 0) -> Described:
+def _overlaps(groups: int, boxes: int, limit: int = 0) -> Description:
     """At most one overlap for each pair of the `limit` best boxes in each group."""
     boxes = min(boxes, limit) if limit > 0 else boxes
     return "elementwise", {"values": groups * boxes * (boxes - 1) // 2, "steps": OVERLAP_STEPS}
 
 
-def _class_suppression(node: Node) -> Described:
+def _class_suppression(node: Node) -> Description:
     """Only one comparison for each score is certain; how many boxes pass depends on the data."""
     return "elementwise", {"values": prod(node.shape("scores"))}
 
 
 # fmt: off
-_RULES: Mapping[str, Callable[[Node], Described]] = {
+_RULES: Mapping[str, Callable[[Node], Description]] = {
     """conv2d conv3d depthwise_conv2d depthwise_conv2d_bias depthwise_conv3d_bias conv2d_transpose
     conv3d_transpose depthwise_conv2d_transpose deformable_conv""": _convolution,
     """matmul bmm mv dot linear linear_v2 addmm baddbmm fused_gemm_epilogue gemm_epilogue
@@ -238,13 +238,13 @@ _RULES: Mapping[str, Callable[[Node], Described]] = {
 # fmt: on
 
 _BY_RULE = {name: rule for names, rule in _RULES.items() for name in names.split()}
-CONSTANT: Mapping[str, Described] = {
+CONSTANT: Mapping[str, Description] = {
     **{name: (kind, attrs) for kind, attrs, names in _PLAIN for name in names.split()},
     **{name: ("activation", {"function": function}) for name, function in ACTIVATIONS.items()},
 }
 
 
-def describe(node: Node) -> Described:
+def describe(node: Node) -> Description:
     """The node's kind, and the attributes that the cost table reads for it."""
     if rule := _BY_RULE.get(node.key):
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import paddle
 
@@ -12,37 +12,37 @@ from layerscope._base.errors import LayerscopeError
 from layerscope._readers.paddle import calls
 from layerscope._readers.paddle.backward import backward_of
 from layerscope._readers.paddle.calls import Call, dtype_name
-from layerscope._readers.paddle.graph import assembled
+from layerscope._readers.paddle.graph import build_ops
 from layerscope._readers.paddle.ports import Port, bound
 from layerscope._readers.paddle.state import evaluating, has_values, is_statistic
-from layerscope._readers.paddle.tracer import Observer, Place, Tracer, places
+from layerscope._readers.paddle.tracer import Observer, Sublayer, Tracer, list_sublayers
 from layerscope._records import Graph, Weight, storage_bytes
 from layerscope._request import Array, Loaded, Source
 from layerscope._worker.paddle_errors import describe_paddle_error
 
 
-class _Held(NamedTuple):
+class _LayerTensor(NamedTuple):
     name: str
     path: str
-    tensor: Any
+    tensor: paddle.Tensor
     buffer: bool
 
 
 def load(source: Source, *, run: bool) -> Loaded:
     layer = source.model.network if isinstance(source.model, paddle.Model) else source.model
-    _check(layer, source)
+    _check_layer(layer, source)
     if source.checkpoint:
         from layerscope._readers.paddle.checkpoint import with_checkpoint
 
         layer = with_checkpoint(layer, source.checkpoint, source.trust)
     with evaluating(layer):
-        (args, kwargs), notes = _call(layer, source)
+        (args, kwargs), notes = _build_call(layer, source)
         if source.batch:
             args, kwargs = calls.with_batch((args, kwargs), source.batch)
     return Loaded(type(layer).__name__, "paddle", source, None, layer, args, kwargs, notes=notes)
 
 
-def _check(layer: Any, source: Source) -> None:
+def _check_layer(layer: paddle.nn.Layer, source: Source) -> None:
     for flag in ("arg", "pretrained", "class_"):
         if getattr(source, flag):
             raise LayerscopeError(
@@ -63,7 +63,7 @@ def _check(layer: Any, source: Source) -> None:
         )
 
 
-def _call(layer: Any, source: Source) -> tuple[Call, tuple[str, ...]]:
+def _build_call(layer: paddle.nn.Layer, source: Source) -> tuple[Call, tuple[str, ...]]:
     extra = dict(source.kwargs or {})
     if source.args is not None or (extra and not source.inputs):
         return (tuple(source.args or ()), extra), ()
@@ -74,15 +74,15 @@ def _call(layer: Any, source: Source) -> tuple[Call, tuple[str, ...]]:
         specs = tuple(replace(spec, name=None) for spec in known)
     args, kwargs = calls.from_specs(layer, specs)
     untyped = any(spec.dtype is None for spec in specs)
-    if untyped and _embeds(layer) and not _runs(layer, args, {**kwargs, **extra}):
+    if untyped and _has_embedding(layer) and not _accepts(layer, args, {**kwargs, **extra}):
         tokens = calls.from_specs(layer, specs, "int64")
-        if _runs(layer, tokens[0], {**tokens[1], **extra}):
+        if _accepts(layer, tokens[0], {**tokens[1], **extra}):
             args, kwargs = tokens
             notes += ("Inputs with no data type were taken as int64, for the model's embedding.",)
     return (args, {**kwargs, **extra}), notes
 
 
-def _declared_inputs(layer: Any, model: Any) -> list[Port]:
+def _declared_inputs(layer: paddle.nn.Layer, model: paddle.Model) -> list[Port]:
     """The InputSpecs of a paddle.Model or of a forward under to_static."""
     specs = model._inputs if model is not layer else getattr(layer.forward, "_input_spec", None)
     if not specs or not all(getattr(spec, "shape", None) for spec in specs):
@@ -91,18 +91,18 @@ def _declared_inputs(layer: Any, model: Any) -> list[Port]:
             "batch, such as --input 1x3x224x224, or (1, 3, 224, 224) in Python."
         )
     return [
-        Port(spec.name or f"input_{place}", tuple(spec.shape), dtype_name(spec.dtype))
-        for place, spec in enumerate(specs)
+        Port(spec.name or f"input_{index}", tuple(spec.shape), dtype_name(spec.dtype))
+        for index, spec in enumerate(specs)
     ]
 
 
-def _embeds(layer: Any) -> bool:
-    return any(isinstance(one, paddle.nn.Embedding) for one in layer.sublayers(include_self=True))
+def _has_embedding(layer: paddle.nn.Layer) -> bool:
+    return any(isinstance(sub, paddle.nn.Embedding) for sub in layer.sublayers(include_self=True))
 
 
-def _runs(layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _accepts(layer: paddle.nn.Layer, args: Sequence[object], kwargs: dict[str, object]) -> bool:
     try:
-        Tracer(places(layer)).run(args, kwargs)
+        Tracer(list_sublayers(layer)).run(args, kwargs)
     except Exception:  # the run that is counted says what is wrong
         return False
     return True
@@ -111,10 +111,10 @@ def _runs(layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 def read(
     loaded: Loaded, *, train: bool = False, values: bool = False, observer: Observer | None = None
 ) -> Graph:
-    layer, layers = loaded.module, places(loaded.module)
-    tracer, held = Tracer(layers, observer), list(_held(layers))
-    for one in held:
-        tracer.given(one.tensor, one.name, "weight")
+    layer, layers = loaded.module, list_sublayers(loaded.module)
+    tracer, held = Tracer(layers, observer), list(_layer_tensors(layers))
+    for entry in held:
+        tracer.given(entry.tensor, entry.name, "weight")
     named = calls.named_inputs(layer, (loaded.args, dict(loaded.kwargs)))
     inputs = [tracer.given(tensor, name, "activation") for name, tensor in named]
     with evaluating(layer, train=train):
@@ -123,20 +123,20 @@ def read(
         except LayerscopeError:
             raise
         except (Exception, SystemExit) as error:
-            raise LayerscopeError(_failed(loaded.name, named, tracer, error)) from error
-    ops, ins, outs = assembled(tracer.nodes, inputs, outputs)
-    weights = tuple(_weight(one, values) for one in held)
+            raise LayerscopeError(_failure_message(loaded.name, named, tracer, error)) from error
+    ops, ins, outs = build_ops(tracer.nodes, inputs, outputs)
+    weights = tuple(_weight(entry, values) for entry in held)
     backward = backward_of(ops, [w.name for w in weights if w.trainable]) if train else None
     return Graph(loaded.name, "paddle", ops, ins, outs, weights, tuple(tracer.modules()), backward)
 
 
-def _failed(
-    name: str, named: Sequence[tuple[str, Any]], tracer: Tracer, error: BaseException
+def _failure_message(
+    name: str, named: Sequence[tuple[str, paddle.Tensor]], tracer: Tracer, error: BaseException
 ) -> str:
     given = ", ".join(f"{key}={units.shape(tensor.shape)}" for key, tensor in named) or "none"
     where = ""
-    if (failure := tracer.failure) and failure.place.path:
-        path, _, layer = failure.place
+    if (failure := tracer.failure) and failure.sublayer.path:
+        path, _, layer = failure.sublayer
         where = f" in {path} ({type(layer).__name__}, given {units.shapes(failure.input_shapes)})"
     return (
         f"{name} failed on the input {given}{where}: {describe_paddle_error(error)}. "
@@ -144,7 +144,7 @@ def _failed(
     )
 
 
-def _held(layers: Sequence[Place]) -> Iterator[_Held]:
+def _layer_tensors(layers: Sequence[Sublayer]) -> Iterator[_LayerTensor]:
     """Each parameter and buffer once, under the first layer that has it."""
     seen: set[int] = set()
     for path, _, layer in layers:
@@ -156,11 +156,11 @@ def _held(layers: Sequence[Place]) -> Iterator[_Held]:
                 ):
                     seen.add(id(tensor))
                     buffer = buffer or is_statistic(layer, tensor)
-                    yield _Held(f"{path}.{name}" if path else name, path, tensor, buffer)
+                    yield _LayerTensor(f"{path}.{name}" if path else name, path, tensor, buffer)
 
 
-def _weight(one: _Held, values: bool) -> Weight:
-    name, path, tensor, buffer = one
+def _weight(entry: _LayerTensor, values: bool) -> Weight:
+    name, path, tensor, buffer = entry
     shape, dtype, statistics = tuple(tensor.shape), dtype_name(tensor.dtype), None
     if values and has_values(tensor):
         from layerscope._analysis.weights import weight_values
@@ -171,10 +171,11 @@ def _weight(one: _Held, values: bool) -> Weight:
     return Weight(name, path, shape, dtype, nbytes, buffer, trainable, statistics)
 
 
-def _array(tensor: Any) -> Any:
-    """numpy has no bfloat16 or float8, and would be handed their bits."""
+def _array(tensor: paddle.Tensor) -> Array:
+    """Convert to numpy. bfloat16 and float8, which numpy lacks, become float32."""
     narrow = dtype_name(tensor.dtype) in ("bfloat16", "float8")
-    return (tensor.detach().astype("float32") if narrow else tensor).numpy()
+    array: Array = (tensor.detach().astype("float32") if narrow else tensor).numpy()
+    return array
 
 
 def feeds(loaded: Loaded) -> dict[str, Array]:

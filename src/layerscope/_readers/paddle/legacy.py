@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from google.protobuf.message import Message
+
 from layerscope._readers.paddle import legacy_names
-from layerscope._readers.paddle.messages import DTYPES, decoded
+from layerscope._readers.paddle.messages import DTYPES, decode_message
 from layerscope._readers.paddle.program import Block, Declared, Instruction, Program, Variable
 
 _DENSE_TENSOR = 7
@@ -12,8 +14,8 @@ _TAKE_LISTS = ("concat", "stack", "add_n", "einsum", "meshgrid")
 
 
 def parse(content: bytes) -> Program:
-    """Raises LookupError or ValueError if it is not a program."""
-    blocks = decoded("Program", content).blocks
+    """Parse a program. Raises LookupError or ValueError if the bytes are not one."""
+    blocks = decode_message("Program", content).blocks
     named = [(op.type, *(s.name for s in op.inputs)) for block in blocks for op in block.ops]
     named += [tuple(var.name for var in block.vars) for block in blocks]
     if not all(isinstance(name, str) for names in named for name in names):
@@ -27,25 +29,25 @@ def parse(content: bytes) -> Program:
             if var.persistable:
                 stored[var.name] = True
     ops = blocks[0].ops
-    main = Block(_ends(ops, "feed"), _instructions(blocks, 0), _ends(ops, "fetch"))
+    main = Block(_graph_ports(ops, "feed"), _instructions(blocks, 0), _graph_ports(ops, "fetch"))
     return Program(main, declared, stored)
 
 
-def _ends(ops: Sequence[Any], kind: str) -> tuple[Variable, ...]:
+def _graph_ports(ops: Sequence[Message], kind: str) -> tuple[Variable, ...]:
     ends = sorted((op for op in ops if op.type == kind), key=lambda op: _attributes(op)["col"])
     return tuple(
         Variable((op.outputs if kind == "feed" else op.inputs)[0].arguments[0]) for op in ends
     )
 
 
-def _instructions(blocks: Sequence[Any], number: int) -> tuple[Instruction, ...]:
+def _instructions(blocks: Sequence[Message], number: int) -> tuple[Instruction, ...]:
     ops = (op for op in blocks[number].ops if op.type not in ("feed", "fetch"))
     return tuple(_instruction(op, blocks, number) for op in ops)
 
 
-def _instruction(op: Any, blocks: Sequence[Any], within: int) -> Instruction:
+def _instruction(op: Message, blocks: Sequence[Message], within: int) -> Instruction:
     key, attrs = legacy_names.OPERATORS.get(op.type, op.type), _attributes(op)
-    operands: dict[str, Any] = {}
+    operands: dict[str, object] = {}
     for slot in op.inputs:
         if names := list(map(Variable, slot.arguments)):
             name = legacy_names.operand(op.type, slot.name)
@@ -65,8 +67,8 @@ def _instruction(op: Any, blocks: Sequence[Any], within: int) -> Instruction:
     return Instruction(op.type, key, {"condition": args["condition"]}, (), blocks=(body,))
 
 
-def _outputs(op: Any) -> tuple[Variable, ...]:
-    """BatchNorm hands its statistics back under their own names, which are no results."""
+def _outputs(op: Message) -> tuple[Variable, ...]:
+    """List the results, without the statistics that BatchNorm returns under their own names."""
     order, given = legacy_names.RESULTS, {name for slot in op.inputs for name in slot.arguments}
     slots = sorted(op.outputs, key=lambda s: order.index(s.name) if s.name in order else len(order))
     return tuple(
@@ -77,7 +79,7 @@ def _outputs(op: Any) -> tuple[Variable, ...]:
     )
 
 
-def _attributes(op: Any) -> dict[str, Any]:
+def _attributes(op: Message) -> dict[str, Any]:
     found = {}
     for attr in op.attrs:
         fields = [(field.name, value) for field, value in attr.ListFields() if field.name != "name"]
@@ -85,7 +87,7 @@ def _attributes(op: Any) -> dict[str, Any]:
     return legacy_names.attributes(op.type, found)
 
 
-def _value(field: str, value: Any) -> Any:
+def _value(field: str, value: Any) -> object:
     match field:
         case "s":
             return value.decode(errors="replace")

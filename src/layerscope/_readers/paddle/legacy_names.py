@@ -1,7 +1,6 @@
 """Today's names for the operators, operands and attributes of Paddle 1 and 2."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from layerscope._readers.paddle.nodes import words
 
@@ -89,8 +88,8 @@ RESULTS = words("""Out Output Y Boxes OutputBox RpnRois MultiFpnRois Anchors Sco
 """The order of an operator's results. Any others come after these."""
 
 
-def attributes(op: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Empty lists come first, so that one spelling of a setting doesn't blank another."""
+def attributes(op: str, given: Mapping[str, object]) -> dict[str, object]:
+    """Rename attributes. An empty list never overwrites another spelling of the same setting."""
     names = {**_ATTRIBUTES, **_EXCEPTIONS.get(OPERATORS.get(op, op), {})}
     ordered = sorted(given.items(), key=lambda item: item[1] != [])
     return {names.get(name, name): value for name, value in ordered}

@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError, Message
 
 # Each field is name:number:type, and * marks a repeated one. The numbers are framework.proto's.
 _MESSAGES = {
@@ -32,7 +32,7 @@ DTYPES: Mapping[int, str] = {
 
 
 @functools.cache
-def _pool() -> Any:
+def _pool() -> descriptor_pool.DescriptorPool:
     file = descriptor_pb2.FileDescriptorProto(name="paddle.proto")
     kinds = descriptor_pb2.FieldDescriptorProto
     for name, fields in _MESSAGES.items():
@@ -50,10 +50,8 @@ def _pool() -> Any:
     return pool
 
 
-def decoded(name: str, content: bytes) -> Any:
-    """Raises ValueError if the bytes are not such a message."""
-    from google.protobuf.message import DecodeError
-
+def decode_message(name: str, content: bytes) -> Message:
+    """Decode the message `name`. Raises ValueError if the bytes are not one."""
     message = message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))
     try:
         return message.FromString(content)

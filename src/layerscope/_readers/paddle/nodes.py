@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from layerscope._records import Role, Shape
+from layerscope._request import Array
 
 
 class UnresolvedError(Exception):
@@ -12,7 +13,7 @@ class UnresolvedError(Exception):
 
 
 UNRESOLVED = (UnresolvedError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
-"""What a rule raises on a call that it can't make out. The call is then unknown, not an error."""
+"""What a rule raises on a call that it can't interpret. The call is then unknown, not an error."""
 
 
 @dataclass(eq=False, slots=True)
@@ -23,7 +24,7 @@ class Value:
     shape: Shape | None
     dtype: str | None
     role: Role = "activation"
-    data: Any = None
+    data: "Array | None" = None
 
     @property
     def dims(self) -> Shape:
@@ -47,7 +48,7 @@ class Node:
     outputs: list[Value] = field(default_factory=list)
     in_place: bool = False
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> Any:
         value = self.args.get(name)
         return default if value is None else value
 
@@ -62,7 +63,7 @@ class Node:
     def ints(self, name: str) -> list[int]:
         return [int(number) for number in self.numbers(name)]
 
-    def number(self, name: str, default: Any = None) -> Any:
+    def number(self, name: str, default: object = None) -> Any:
         return next(iter(self.numbers(name)), default)
 
     @property
@@ -79,7 +80,7 @@ def words(text: str) -> tuple[str, ...]:
     return tuple(text.split())
 
 
-def values_in(item: Any) -> Iterator[Value]:
+def values_in(item: object) -> Iterator[Value]:
     if isinstance(item, Value):
         yield item
     elif isinstance(item, list | tuple):
@@ -87,7 +88,7 @@ def values_in(item: Any) -> Iterator[Value]:
             yield from values_in(member)
 
 
-def _numbers(item: Any) -> list[Any]:
+def _numbers(item: object) -> list[Any]:
     if isinstance(item, Value):
         if item.data is None:
             raise UnresolvedError

@@ -5,14 +5,15 @@ import struct
 from collections.abc import Mapping
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from layerscope._base.errors import LayerscopeError
-from layerscope._readers.paddle.messages import DTYPES, decoded
+from layerscope._readers.paddle.messages import DTYPES, decode_message
 from layerscope._readers.paddle.program import Program
 from layerscope._records import Shape, storage_bytes
+from layerscope._request import Array
 
 _UNSAVED = "__non_persistable"
 _MAX_HEADER_BYTES = 4096
@@ -24,8 +25,8 @@ class Extent(NamedTuple):
     shape: Shape
     dtype: str
 
-    def array(self) -> Any:
-        """None for a type that numpy lacks."""
+    def array(self) -> "Array | None":
+        """Read the values. Returns None for a type that numpy lacks."""
         if self.dtype == "float8":
             return None
         stored = "uint16" if self.dtype == "bfloat16" else self.dtype
@@ -40,14 +41,14 @@ def saved_names(program: Program) -> list[str]:
 
 
 def weights_file(model: Path) -> Path:
-    """Paddle 1 called the two files __model__ and __params__, or model and params."""
+    """Find the weights file. Paddle 1 used __model__ and __params__, or model and params."""
     usual = model.with_suffix(".pdiparams")
     older = model.with_name(model.name.replace("model", "params"))
     return older if not model.suffix and older != model and older.is_file() else usual
 
 
 def extents(program: Program, model: Path) -> Mapping[str, Extent]:
-    """Where each stored tensor lies. Refuses a file that is missing, cut short or another's."""
+    """Where each stored tensor lies. Refuses a file that is missing, cut or of another model."""
     path, names = weights_file(model), saved_names(program)
     if not names:
         return {}
@@ -79,7 +80,7 @@ def _next_extent(file: BinaryIO, path: Path) -> Extent:
     for _ in range(min(tables, _MAX_HEADER_BYTES)):
         file.seek(struct.unpack("<Q", file.read(8))[0] % 2**40, os.SEEK_CUR)
     _, length = struct.unpack("<II", file.read(8))
-    tensor = decoded("Tensor", file.read(min(length, _MAX_HEADER_BYTES)))
+    tensor = decode_message("Tensor", file.read(min(length, _MAX_HEADER_BYTES)))
     extent = Extent(path, file.tell(), tuple(tensor.dims), DTYPES[tensor.dtype])
     file.seek(abs(storage_bytes(prod(extent.shape), extent.dtype) or 0) % 2**40, os.SEEK_CUR)
     return extent

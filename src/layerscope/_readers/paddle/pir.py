@@ -11,6 +11,8 @@ from typing import Any
 from layerscope._readers.paddle.program import Block, Declared, Instruction, Program, Variable
 from layerscope._readers.paddle.signatures import argument_names, plain_name
 
+Json = dict[str, Any]
+
 # fmt: off
 _DTYPES = {
     "f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64", "i8": "int8",
@@ -24,7 +26,7 @@ _IGNORED = ("shadow_output", "set_parameter", "create_stack", "stack_create", "t
 
 
 def parse(content: bytes) -> Program:
-    """Raises LookupError, TypeError, ValueError or AttributeError if it is not a program."""
+    """Parse a program. Bad content raises one of `nodes.UNRESOLVED`."""
     parser = _Parser()
     main = parser.block(json.loads(content)["program"]["regions"][0]["blocks"][0])
     outputs = tuple(name for _, name in sorted(parser.fetched))
@@ -32,12 +34,12 @@ def parse(content: bytes) -> Program:
     return Program(main, parser.declared, parser.stored)
 
 
-def _attribute(entry: Any) -> Any:
+def _attribute(entry: Json) -> Any:
     if entry["#"].endswith("a_array"):
         return [_attribute(item) for item in entry["D"]]
     if entry["#"].endswith("a_scalar"):
         return entry["D"][-1]
-    return entry["D"] if "D" in entry else _NOT_FINITE.get(entry.get("VD"))
+    return entry["D"] if "D" in entry else _NOT_FINITE.get(entry.get("VD", ""))
 
 
 class _Parser:
@@ -50,7 +52,7 @@ class _Parser:
         self.fetched: list[tuple[int, Variable]] = []
         self._values: dict[int, Any] = {0: None}
 
-    def block(self, block: Any) -> Block:
+    def block(self, block: Json) -> Block:
         inputs = tuple(self._define(arg["#"], arg["TT"]) for arg in block.get("args", ()))
         instructions, results = [], ()
         for op in block["ops"]:
@@ -62,13 +64,13 @@ class _Parser:
                 instructions.append(instruction)
         return Block(inputs, tuple(instructions), results)
 
-    def _define(self, number: int, kind: Any, name: str | None = None) -> Any:
-        self._values[number] = value = self._typed(name or f"%{number}", kind)
+    def _define(self, number: int, kind: Json, name: str | None = None) -> Any:
+        self._values[number] = value = self._declare(name or f"%{number}", kind)
         return value
 
-    def _typed(self, name: str, kind: Any) -> Any:
+    def _declare(self, name: str, kind: Json) -> Any:
         if kind["#"].endswith("t_vec"):
-            return [self._typed(f"{name}.{n}", member) for n, member in enumerate(kind["D"])]
+            return [self._declare(f"{name}.{n}", member) for n, member in enumerate(kind["D"])]
         self.declared[name] = Declared(None, None)
         if kind["#"].endswith("t_dtensor"):
             dtype, dims = kind["D"][:2]
@@ -76,12 +78,12 @@ class _Parser:
             self.declared[name] = Declared(tuple(map(int, dims)), dtype)
         return Variable(name)
 
-    def _parameter(self, op: Any) -> None:
+    def _parameter(self, op: Json) -> None:
         name = self._define(op["O"]["%"], op["O"]["TT"], str(op["A"][3]))
         _, frozen, trainable = op.get("OA") or (1, 0, 1)
         self.stored[name] = bool(trainable) and not frozen
 
-    def _operation(self, op: Any) -> Instruction | None:
+    def _operation(self, op: Json) -> Instruction | None:
         dialect, _, name = op["#"].partition(".")
         attrs = {entry["N"]: _attribute(entry["AT"]) for entry in op.get("A", ())}
         operands = [self._values[operand["%"]] for operand in op.get("I", ())]
@@ -98,7 +100,9 @@ class _Parser:
             return None if name in _IGNORED else self._instruction(op, attrs, operands, made)
         return None
 
-    def _instruction(self, op: Any, attrs: Any, operands: list[Any], made: Any) -> Instruction:
+    def _instruction(
+        self, op: Json, attrs: Json, operands: list[object], made: list[Variable | list[Variable]]
+    ) -> Instruction:
         dialect, _, name = op["#"].partition(".")
         key, in_place = plain_name(name) if dialect != "custom_op" else ("", False)
         if key == "while":
@@ -109,7 +113,7 @@ class _Parser:
             name,
             key,
             {**dict(zip(names, operands, strict=False)), **attrs},
-            tuple(one for value in made for one in (value if isinstance(value, list) else [value])),
+            tuple(v for value in made for v in (value if isinstance(value, list) else [value])),
             ".".join(filter(None, scope.split("/"))),
             in_place,
             tuple(self.block(b) for region in op.get("regions", ()) for b in region["blocks"]),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Variable(str):
@@ -22,7 +22,7 @@ class Instruction:
 
     op: str
     key: str
-    args: Mapping[str, Any]
+    args: Mapping[str, object]
     outputs: tuple[Variable, ...]
     path: str = ""
     in_place: bool = False
@@ -52,6 +52,6 @@ class Program:
     stored: Mapping[str, bool] = field(default_factory=dict)
 
 
-def variables(item: Any) -> list[Variable]:
+def variables(item: object) -> list[Variable]:
     members = item if isinstance(item, list) else [item]
     return [member for member in members if isinstance(member, Variable)]

@@ -14,7 +14,7 @@ from layerscope._base.files import check_input_file
 from layerscope._readers.paddle import parameters, pir
 from layerscope._readers.paddle.folding import SMALL
 from layerscope._readers.paddle.geometry import MismatchError
-from layerscope._readers.paddle.graph import assembled
+from layerscope._readers.paddle.graph import build_ops
 from layerscope._readers.paddle.nodes import UNRESOLVED, Value, values_in
 from layerscope._readers.paddle.parameters import Extent
 from layerscope._readers.paddle.ports import Port, bound
@@ -36,21 +36,21 @@ def load(source: Source, *, run: bool) -> Loaded:
         raise LayerscopeError(
             "args= and kwargs= are for a layer. Give a saved model's inputs as shapes or arrays."
         )
-    program = _program(path)
+    program = _read_program(path)
     _, notes = bound(_ports(program), source.inputs, source.batch)
     if run:
         parameters.extents(program, path)
     return Loaded(path.name, "paddle-inference", source, path, notes=notes)
 
 
-def _damaged(path: Path, error: BaseException) -> LayerscopeError:
+def _damage_error(path: Path, error: BaseException) -> LayerscopeError:
     return LayerscopeError(
         f"{path} is a truncated or damaged Paddle model ({describe(error, 120)}). "
         "Save or download it again."
     )
 
 
-def _program(path: Path) -> Program:
+def _read_program(path: Path) -> Program:
     content = check_input_file(path, "model", max_bytes=MAX_PROGRAM_BYTES).read_bytes()
     try:
         if content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
@@ -66,7 +66,7 @@ def _program(path: Path) -> Program:
         ):
             raise ValueError("an input or a weight is not a dense tensor")
     except (*UNRESOLVED, RecursionError) as error:
-        raise _damaged(path, error) from error
+        raise _damage_error(path, error) from error
     return program
 
 
@@ -81,7 +81,7 @@ def _specs(loaded: Loaded, program: Program) -> tuple[InputSpec, ...]:
 
 def feeds(loaded: Loaded) -> dict[str, Array]:
     assert loaded.path
-    specs = _specs(loaded, _program(loaded.path))
+    specs = _specs(loaded, _read_program(loaded.path))
     return {str(spec.name): _array(spec, seed) for seed, spec in enumerate(specs)}
 
 
@@ -93,7 +93,7 @@ def _array(spec: InputSpec, seed: int = 0) -> Array:
 def precision(loaded: Loaded) -> str:
     """The dtype of most of the weights."""
     assert loaded.path
-    program, elements = _program(loaded.path), Counter[str]()
+    program, elements = _read_program(loaded.path), Counter[str]()
     for dims, dtype in map(program.declared.__getitem__, parameters.saved_names(program)):
         elements[dtype or "float32"] += prod(dims or ())
     return max(elements, key=elements.__getitem__, default="float32")
@@ -106,17 +106,17 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
             f"{loaded.name} was saved for inference, so it has no backward pass. "
             "Leave out --train, or give the layer that it was saved from."
         )
-    program = _program(loaded.path)
+    program = _read_program(loaded.path)
     specs, (extents, warnings) = _specs(loaded, program), _extents(program, loaded.path, values)
     inputs = [_input(spec) for spec in specs]
-    stored = dict(_stored(program, extents))
+    stored = dict(_stored_values(program, extents))
     resized = [
         p for p, spec in zip(_ports(program), specs, strict=True) if not p.admits(spec.shape)
     ]
     walk = Walk(program, {**stored, **{v.name: v for v in inputs}}, as_saved=not resized)
-    outputs = _walked(walk, program, loaded.path, inputs)
-    ops, ins, outs = assembled(walk.nodes, inputs, outputs)
-    ops, modules = _layers(ops)
+    outputs = _run_walk(walk, program, loaded.path, inputs)
+    ops, ins, outs = build_ops(walk.nodes, inputs, outputs)
+    ops, modules = _assign_layers(ops)
     weights = _weights(program, stored, ops, extents if values else {})
     if resized:
         warnings += (
@@ -131,7 +131,7 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
 def _extents(
     program: Program, path: Path, needed: bool
 ) -> tuple[Mapping[str, Extent], tuple[str, ...]]:
-    """Counting needs no weights, but a file of them that is there should be sound."""
+    """Locate the weights. Counting needs none, so a damaged file of them only gets a warning."""
     try:
         return parameters.extents(program, path), ()
     except LayerscopeError as error:
@@ -145,8 +145,8 @@ def _input(spec: InputSpec) -> Value:
     return Value(str(spec.name), spec.shape, spec.dtype, data=_array(spec) if known else None)
 
 
-def _stored(program: Program, extents: Mapping[str, Extent]) -> Iterator[tuple[str, Value]]:
-    """Integers that are few may be sizes, so their values are read."""
+def _stored_values(program: Program, extents: Mapping[str, Extent]) -> Iterator[tuple[str, Value]]:
+    """Yield the stored tensors. Small ones are read, because they may hold sizes."""
     saved, slots = set(parameters.saved_names(program)), _slots(program)
     for name in program.stored:
         dims, dtype = program.declared[name]
@@ -175,7 +175,7 @@ def _slots(program: Program) -> dict[str, set[str]]:
     return slots
 
 
-def _walked(walk: Walk, program: Program, path: Path, inputs: Sequence[Value]) -> list[Value]:
+def _run_walk(walk: Walk, program: Program, path: Path, inputs: Sequence[Value]) -> list[Value]:
     try:
         return list(values_in(walk.run(program.main)))
     except MismatchError as error:
@@ -185,11 +185,11 @@ def _walked(walk: Walk, program: Program, path: Path, inputs: Sequence[Value]) -
             f"the model declares {', '.join(map(str, _ports(program)))}."
         ) from None
     except (*UNRESOLVED, RecursionError) as error:
-        raise _damaged(path, error) from error
+        raise _damage_error(path, error) from error
 
 
-def _layers(ops: Sequence[Op]) -> tuple[tuple[Op, ...], tuple[Module, ...]]:
-    """A PIR file has paths of class names. Without them, each operator is a layer."""
+def _assign_layers(ops: Sequence[Op]) -> tuple[tuple[Op, ...], tuple[Module, ...]]:
+    """Make layers from a PIR file's class paths. Without them, each operator is a layer."""
     if not any(op.path for op in ops):
         return tuple(replace(op, path=_own_path(op)) for op in ops), ()
     parts = {tuple(op.path.split(".")) for op in ops if op.path}
@@ -199,7 +199,7 @@ def _layers(ops: Sequence[Op]) -> tuple[tuple[Op, ...], tuple[Module, ...]]:
 
 
 def _own_path(op: Op) -> str:
-    """Paddle names a weight after its layer, as in conv2d_3.w_0."""
+    """Name an operator's layer after its weight, as in conv2d_3.w_0, or after the operator."""
     weights = (t.base or t.name for t in op.inputs if t.role == "weight")
     layer = next((name.rpartition(".")[0] for name in weights if "." in name), "")
     return (layer or op.name.replace(":", "#")).replace(".", "_")
@@ -208,7 +208,7 @@ def _own_path(op: Op) -> str:
 def _weights(
     program: Program, stored: Mapping[str, Value], ops: Sequence[Op], extents: Mapping[str, Extent]
 ) -> tuple[Weight, ...]:
-    """In the order of use. One that only a branch not taken uses belongs to the model itself."""
+    """List the weights in the order of use. An unused one belongs to the model itself."""
     paths: dict[str, str] = {}
     for op in ops:
         for tensor in op.inputs:

@@ -15,13 +15,13 @@ from layerscope._records import Shape
 Rule = Callable[[Node], Sequence[Shape]]
 
 
-def _with(shape: Shape, axis: int, *sizes: int) -> Shape:
+def _set_axis(shape: Shape, axis: int, *sizes: int) -> Shape:
     """The shape with `sizes` in place of one axis."""
     axis = range(len(shape))[axis]
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def _listed(node: Node) -> list[Shape]:
+def _input_shapes(node: Node) -> list[Shape]:
     return [value.dims for value in values_in(node.args["x"])]
 
 
@@ -62,15 +62,15 @@ def _unsqueeze(node: Node) -> list[Shape]:
 
 
 def _concat(node: Node) -> list[Shape]:
-    shapes, axis = [shape or (1,) for shape in _listed(node)], node.number("axis", 0)
+    shapes, axis = [shape or (1,) for shape in _input_shapes(node)], node.number("axis", 0)
     shapes = [shape for shape in shapes if prod(shape)] or shapes[:1]
-    if len({_with(shape, axis) for shape in shapes}) > 1:
+    if len({_set_axis(shape, axis) for shape in shapes}) > 1:
         raise MismatchError(f"can't join {units.shapes(shapes, 4)}")
-    return [_with(shapes[0], axis, sum(shape[axis] for shape in shapes))]
+    return [_set_axis(shapes[0], axis, sum(shape[axis] for shape in shapes))]
 
 
 def _stack(node: Node) -> list[Shape]:
-    shapes = _listed(node)
+    shapes = _input_shapes(node)
     shape = max(shapes, key=len)
     axis = node.get("axis", 0) % (len(shape) + 1)
     return [(*shape[:axis], len(shapes), *shape[axis:])]
@@ -82,7 +82,7 @@ def _split(node: Node) -> list[Shape]:
     sizes = [shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes]
     if sum(sizes) != shape[axis] or min(sizes) < 0:
         raise MismatchError(f"can't cut {units.shape(shape)} into {len(sizes)} such parts")
-    return [_with(shape, axis, size) for size in sizes]
+    return [_set_axis(shape, axis, size) for size in sizes]
 
 
 def slices(node: Node) -> tuple[slice, ...]:
@@ -121,7 +121,7 @@ def _pad(node: Node) -> list[Shape]:
 
 def _gather(node: Node) -> list[Shape]:
     axis = node.number("axis", node.get("dim", 0))
-    return [_with(node.shape(), axis, *node.shape("index")[:1])]
+    return [_set_axis(node.shape(), axis, *node.shape("index")[:1])]
 
 
 def _gather_nd(node: Node) -> list[Shape]:
@@ -136,7 +136,7 @@ def _embedding(node: Node) -> list[Shape]:
 
 def _repeat(node: Node) -> list[Shape]:
     shape, repeats, axis = node.shape(), node.ints("repeats"), node.get("axis", 0)
-    return [_with(shape, axis, sum(repeats) if len(repeats) > 1 else shape[axis] * repeats[0])]
+    return [_set_axis(shape, axis, sum(repeats) if len(repeats) > 1 else shape[axis] * repeats[0])]
 
 
 def _arange(node: Node) -> list[Shape]:
@@ -146,7 +146,7 @@ def _arange(node: Node) -> list[Shape]:
 
 def _like_batch(node: Node) -> list[Shape]:
     batch = node.shape()[node.get("input_dim_idx", 0)]
-    return [_with(tuple(node.ints("shape")), node.get("output_dim_idx", 0), batch)]
+    return [_set_axis(tuple(node.ints("shape")), node.get("output_dim_idx", 0), batch)]
 
 
 def _scan(node: Node) -> list[Shape]:
@@ -156,8 +156,8 @@ def _scan(node: Node) -> list[Shape]:
 def _spectrum(node: Node) -> list[Shape]:
     shape, axis = node.shape(), node.ints("axes")[-1]
     if node.key == "fft_c2r":
-        return [_with(shape, axis, node.get("last_dim_size") or 2 * (shape[axis] - 1))]
-    return [_with(shape, axis, shape[axis] // 2 + 1) if node.get("onesided") else shape]
+        return [_set_axis(shape, axis, node.get("last_dim_size") or 2 * (shape[axis] - 1))]
+    return [_set_axis(shape, axis, shape[axis] // 2 + 1) if node.get("onesided") else shape]
 
 
 def _sequence_mask(node: Node) -> list[Shape]:
@@ -167,7 +167,7 @@ def _sequence_mask(node: Node) -> list[Shape]:
 
 def _maxout(node: Node) -> list[Shape]:
     shape, axis = node.shape(), node.get("axis", 1)
-    return [_with(shape, axis, shape[axis] // node.args["groups"])]
+    return [_set_axis(shape, axis, shape[axis] // node.args["groups"])]
 
 
 _SAME_KINDS = ("activation", "softmax", "normalization", "quantize")
@@ -201,12 +201,12 @@ _TABLE: Mapping[str, Rule] = {
     """sum nansum mean mean_all prod max min amax amin all any argmax argmin logsumexp p_norm
         frobenius_norm var variance std max_with_index min_with_index""": geometry.reduction,
     "cumsum cumprod cummax cummin logcumsumexp argsort": _scan,
-    "topk": lambda node: [_with(node.shape(), node.get("axis", -1), node.ints("k")[0])] * 2,
+    "topk": lambda node: [_set_axis(node.shape(), node.get("axis", -1), node.ints("k")[0])] * 2,
     "maxout": _maxout,
     "kthvalue mode": geometry.reduction,
     "searchsorted": lambda node: [node.shape("y")],
     "swiglu": lambda node: [
-        node.shape() if node.get("y") else _with(node.shape(), -1, node.shape()[-1] // 2)],
+        node.shape() if node.get("y") else _set_axis(node.shape(), -1, node.shape()[-1] // 2)],
     "fold": lambda node: [(
         node.shape()[0], node.shape()[1] // prod(node.ints("kernel_sizes")),
         *node.ints("output_sizes"))],
@@ -222,11 +222,12 @@ _TABLE: Mapping[str, Rule] = {
     "concat": _concat,
     "stack": _stack,
     "split split_with_num": _split,
-    "unstack unbind": lambda node: [_with(node.shape(), node.get("axis", 0))] * len(node.outputs),
+    "unstack unbind":
+        lambda node: [_set_axis(node.shape(), node.get("axis", 0))] * len(node.outputs),
     "slice strided_slice": _slice,
     "expand expand_as": _expand,
     "broadcast_tensors": lambda node: geometry.elementwise(node) * len(node.outputs),
-    "meshgrid": lambda node: [tuple(map(prod, _listed(node)))] * len(node.outputs),
+    "meshgrid": lambda node: [tuple(map(prod, _input_shapes(node)))] * len(node.outputs),
     "tile": _tile,
     "repeat_interleave repeat_interleave_with_tensor_index": _repeat,
     "pad": _pad,

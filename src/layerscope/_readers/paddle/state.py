@@ -12,8 +12,8 @@ from layerscope._base.errors import LayerscopeError
 
 
 @contextmanager
-def evaluating(layer: Any, *, train: bool = False) -> Iterator[None]:
-    """The layer runs quietly, in eval mode unless `train`, and as Python even under to_static.
+def evaluating(layer: paddle.nn.Layer, *, train: bool = False) -> Iterator[None]:
+    """Run the layer quietly, in eval mode unless `train`, and as Python even under to_static.
 
     Its attributes, hooks and buffers and Paddle's random state are put back afterwards.
     """
@@ -30,16 +30,16 @@ def evaluating(layer: Any, *, train: bool = False) -> Iterator[None]:
         translator = paddle.jit.dy2static.program_translator.ProgramTranslator()
         stack.callback(translator.enable, translator.enable_to_static)
         translator.enable(False)
-        for one in layer.sublayers(include_self=True):
-            _keep(one, stack)
+        for sublayer in layer.sublayers(include_self=True):
+            _restore_on_exit(sublayer, stack)
             # eval() is not called, as some layers override it to merge their weights.
-            vars(one)["training"] = train
+            vars(sublayer)["training"] = train
         stack.enter_context(paddle.no_grad())
         yield
 
 
-def _keep(layer: Any, stack: ExitStack) -> None:
-    """Containers are refilled and not replaced, since a hook's handle refers to its own."""
+def _restore_on_exit(layer: paddle.nn.Layer, stack: ExitStack) -> None:
+    """Save a layer's state. Its containers are refilled later, because hooks refer to them."""
     attributes = vars(layer)
     for container in (attributes, *attributes.values()):
         if isinstance(container, dict | list | set):
@@ -56,24 +56,24 @@ def _refill(container: Any, content: Any) -> None:
     (container.extend if isinstance(container, list) else container.update)(content)
 
 
-def keep_values(tensor: Any, stack: ExitStack) -> None:
-    stack.callback(_put_back, tensor, tensor.detach().clone())
+def keep_values(tensor: paddle.Tensor, stack: ExitStack) -> None:
+    stack.callback(_restore_values, tensor, tensor.detach().clone())
 
 
-def _put_back(tensor: Any, before: Any) -> None:
-    """Writes only what has changed, so that a backward pass that is under way stays valid."""
+def _restore_values(tensor: paddle.Tensor, before: paddle.Tensor) -> None:
+    """Write only what has changed, so that a backward pass that is under way stays valid."""
     if tensor.shape != before.shape or tensor.numpy().tobytes() != before.numpy().tobytes():
         frozen = tensor.stop_gradient
         tensor.copy_(before, True)
         tensor.stop_gradient = frozen
 
 
-def has_values(tensor: Any) -> bool:
+def has_values(tensor: paddle.Tensor) -> bool:
     return isinstance(tensor, paddle.Tensor) and tensor._is_initialized() and tensor.is_dense()
 
 
-def is_statistic(layer: Any, parameter: Any) -> bool:
-    """Paddle keeps running statistics, a quantiser's too, as frozen parameters. Here: buffers."""
+def is_statistic(layer: paddle.nn.Layer, parameter: paddle.Tensor) -> bool:
+    """Whether a frozen parameter is a running statistic, which is counted as a buffer."""
     names = ("_mean", "_variance", "_scale", "_state", "_accum", "weight_u", "weight_v")
     return bool(parameter.stop_gradient) and any(
         layer._parameters.get(name) is parameter and (name[0] == "_" or len(parameter.shape) == 1)
