@@ -16,11 +16,13 @@ def fault(tmp_path):
     def check(original, candidate, input=None, runtime_ops=False):
         path = saved(original, tmp_path / "a.onnx")
         given = Source(path, parse_inputs(input))
-        source, _ = probes.sized(original.graph, given, probes.USUAL_SIZES[0])
-        reference = checks.reference(path, probes.probes(original.graph, source), runtime_ops)
-        reference = checks.with_branches(path, reference)
-        assert checks.check(path, reference).fault is None
-        return checks.check(saved(candidate, tmp_path / "b.onnx"), reference).fault
+        source, _ = probes.fill_free_sizes(original.graph, given, probes.USUAL_SIZES[0])
+        reference = checks.run_reference(
+            path, probes.make_probes(original.graph, source), runtime_ops
+        )
+        reference = checks.add_branch_outputs(path, reference)
+        assert checks.check_candidate(path, reference).fault is None
+        return checks.check_candidate(saved(candidate, tmp_path / "b.onnx"), reference).fault
 
     return check
 
@@ -115,8 +117,8 @@ def test_a_decoder_is_probed_with_a_cache_that_its_mask_covers():
         "past_key_values.0.key": ["batch", 2, "past", 4],
     }
     graph = model([], inputs).graph
-    source, _ = probes.sized(graph, Source(None), probes.USUAL_SIZES[0])
-    shapes = [[a.shape for a in p.choices[0].values()] for p in probes.probes(graph, source)]
+    source, _ = probes.fill_free_sizes(graph, Source(None), probes.USUAL_SIZES[0])
+    shapes = [[a.shape for a in p.choices[0].values()] for p in probes.make_probes(graph, source)]
     assert all(mask[1] == tokens[1] + cache[2] for tokens, mask, cache in shapes)
     assert any(cache[2] for *_, cache in shapes)
 

@@ -1,4 +1,4 @@
-"""Decides whether a candidate may take the original's place."""
+"""Checks whether a candidate may replace the original."""
 
 import re
 import textwrap
@@ -8,49 +8,49 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from layerscope._analysis.outputs.comparison import Difference, difference, is_blank
+from layerscope._analysis.outputs.comparison import (
+    REWRITE_TOLERANCES,
+    Policy,
+    compare_outputs,
+    ignores_input,
+    is_blank,
+)
 from layerscope._base import units as units
 from layerscope._base.errors import describe
-from layerscope._onnx import branches, cleanup, interface, storage, structure
-from layerscope._onnx import editing as e
+from layerscope._onnx import branches, cleanup, editing, interface, storage, structure
 from layerscope._onnx.file import onnx_bytes, read_structure
-from layerscope._optimizer.probes import TEXT, Feeds, Probe
-from layerscope._request import Array
+from layerscope._optimizer.probes import Origin, Probe
+from layerscope._request import Feeds, Outputs
 from layerscope._worker.adapters import flatten
 
-TOLERANCES: Mapping[str, float] = {
-    "float64": 1e-6,
-    "float32": 1e-4,
-    "float16": 1e-2,
-    "bfloat16": 5e-2,
-}
-"""Relative L2 error, by the coarsest float type of the model. One value may be off by ten times
-this share of the largest."""
-INTEGER_SHARE = 1e-4
-"""The share of an integer output that may differ, as an ArgMax of nearly equal scores does."""
-GROWTH_BYTES, GROWTH_SHARE = 64_000, 0.05
-_MOST_BRANCHES = 32
+_MAX_GROWTH_BYTES, _MAX_GROWTH_SHARE = 64_000, 0.05
+_MAX_BRANCHES = 32
 
 
 class ReferenceCase(NamedTuple):
+    """An input, and the original's outputs for it."""
+
     title: str
     feeds: Feeds
-    expected: list[Array]
-    resized: bool
+    expected: Outputs
+    origin: Origin = "random"
+    resized: bool = False
 
 
 class ModelFacts(NamedTuple):
-    signature: dict[str, Any]
-    complaint: str | None  # onnx.checker's
+    """What a candidate must keep, apart from the values of its outputs."""
+
+    signature: Mapping[str, object]
+    checker_error: str | None
     file_bytes: int
-    foreign: set[str]
-    draws: Counter[tuple[str, Any]]
+    foreign_operators: set[str]
+    draws: Mapping[tuple[str, object], int]
     epsilons: Counter[str]
     precision: str
     switches: list[str]
@@ -58,13 +58,24 @@ class ModelFacts(NamedTuple):
 
 @dataclass(frozen=True)
 class Reference:
-    """The original, as candidates are held to it. `turned` has its outputs on the first case with
-    one If turned the other way, by the name of that If's switch."""
+    """The original, which each candidate is compared with.
+
+    `branch_outputs` has its outputs on the first case with one If forced to take its other branch,
+    by the name of that If's switch.
+    """
 
     facts: ModelFacts
     cases: list[ReferenceCase]
     runtime_ops: bool
-    turned: Mapping[str, list[Array]] = field(default_factory=dict)
+    branch_outputs: Mapping[str, Outputs] = field(default_factory=dict)
+
+    @property
+    def has_user_data(self) -> bool:
+        return any(case.origin == "user" for case in self.cases)
+
+    @property
+    def ignores_input(self) -> bool:
+        return ignores_input([(c.feeds, c.expected) for c in self.cases if not c.resized])
 
 
 class Outcome(NamedTuple):
@@ -75,86 +86,89 @@ class Outcome(NamedTuple):
     relative_error: float | None = None
 
 
-def reference(path: Path, probes: Sequence[Probe], runtime_ops: bool) -> Reference:
-    """Raises what the runtime raised, if the original does not run on the first probe."""
-    facts = _facts(path)
-    with _opened(path, facts) as run:
-        cases = [
-            ReferenceCase(probes[0].title, probes[0].choices[0], run(probes[0].choices[0]), False)
-        ]
-        for probe in probes[1:]:
-            for feeds in probe.choices:
-                with suppress(Exception):  # a model need not take every size or value
-                    cases.append(ReferenceCase(probe.title, feeds, run(feeds), probe.resized))
+Results = Sequence[tuple[ReferenceCase, Outputs]]
+
+
+def run_reference(path: Path, probes: Sequence[Probe], runtime_ops: bool) -> Reference:
+    """Run the original on the probes. Raise the runtime's error if the first one fails."""
+    facts, cases = _read_facts(path), list[ReferenceCase]()
+    with _open_model(path, facts) as run:
+        for title, choices, origin, resized in probes:
+            for feeds in choices:
+                with suppress(Exception if cases else ()):  # it need not take every size or value
+                    cases.append(ReferenceCase(title, feeds, run(feeds), origin, resized))
                     break
     if facts.draws:  # a failed run may have drawn numbers too, which no candidate's will
-        with _opened(path, facts) as run:
+        with _open_model(path, facts) as run:
             cases = [case._replace(expected=run(case.feeds)) for case in cases]
     return Reference(facts, cases, runtime_ops)
 
 
-def with_branches(path: Path, original: Reference) -> Reference:
-    turned = {}
-    with _opened(path, original.facts, switched=True) as run:
-        for switch in original.facts.switches[:_MOST_BRANCHES]:
+def add_branch_outputs(path: Path, original: Reference) -> Reference:
+    """Also run the branches that the first input does not take."""
+    outputs = {}
+    with _open_model(path, original.facts, switched=True) as run:
+        for switch in original.facts.switches[:_MAX_BRANCHES]:
             with suppress(Exception):  # the condition may be what guards the branch
-                turned[switch] = run({**original.cases[0].feeds, switch: np.array(True)})
-    return replace(original, turned=turned)
+                outputs[switch] = run({**original.cases[0].feeds, switch: np.array(True)})
+    return replace(original, branch_outputs=outputs)
 
 
-def check(path: Path, original: Reference, lossy: bool = False) -> Outcome:
-    """A `lossy` candidate's error is measured, on the user's own data if any, and not judged."""
-    facts = _facts(path)
+def check_candidate(path: Path, original: Reference, lossy: bool = False) -> Outcome:
+    """Check a candidate's structure and outputs. A `lossy` one's error is measured, not judged."""
+    facts = _read_facts(path)
     if fault := next(_structural_faults(original, facts, lossy), None):
         return Outcome(fault)
     try:
-        with _opened(path, facts) as run:
-            pairs = [(case, run(case.feeds)) for case in original.cases]
-        if not lossy and (cases := _turned_cases(original, facts)):
-            with _opened(path, facts, switched=True) as run:
-                pairs += [(case, run(case.feeds)) for case in cases]
+        with _open_model(path, facts) as run:
+            results = [(case, run(case.feeds)) for case in original.cases]
+        if not lossy and (cases := _branch_cases(original, facts)):
+            with _open_model(path, facts, switched=True) as run:
+                results += [(case, run(case.feeds)) for case in cases]
     except Exception as error:
         return Outcome(f"it does not run ({_cause(error)})")
-    return _drift(pairs) if lossy else _agreement(pairs, TOLERANCES[original.facts.precision])
+    if lossy:
+        return _measure_lossy(results)
+    return _check_lossless(results, Policy(REWRITE_TOLERANCES[original.facts.precision], True))
 
 
 def _cause(error: Exception) -> str:
-    """Without the runtime's preamble, which names a temporary file and leaves no room for more."""
+    """Return the runtime's message without its long preamble, which names a temporary file."""
     text = re.sub(r"^.*(Load model from .*? failed:|\] : \d+ : \w+ : )", "", describe(error, 2000))
     return textwrap.shorten(text, 240, placeholder="...")
 
 
-def _turned_cases(original: Reference, facts: ModelFacts) -> list[ReferenceCase]:
+def _branch_cases(original: Reference, facts: ModelFacts) -> list[ReferenceCase]:
     title, feeds = "a branch that the inputs don't take", original.cases[0].feeds
     switches = branches.matched(original.facts.switches, facts.switches)
     return [
-        ReferenceCase(title, {**feeds, switches[name]: np.array(True)}, expected, False)
-        for name, expected in original.turned.items()
+        ReferenceCase(title, {**feeds, switches[name]: np.array(True)}, expected)
+        for name, expected in original.branch_outputs.items()
         if name in switches
     ]
 
 
-def _facts(path: Path) -> ModelFacts:
-    complaint = None
+def _read_facts(path: Path) -> ModelFacts:
+    checker_error = None
     try:
         onnx.checker.check_model(path)
     except Exception as error:
-        complaint = describe(error, 200)
+        checker_error = describe(error, 200)
     model = storage.load(path)
     foreign = structure.foreign_operators(model)
     cleanup.normalize(model)
     switches = branches.names(model)
     cleanup.tidy(model)
     values = (value for node in model.graph for value in node.outputs)
-    dtypes = {dtype.numpy().name for dtype in set(map(e.dtype, values)) if dtype}
+    dtypes = {dtype.numpy().name for dtype in set(map(editing.dtype, values)) if dtype}
     return ModelFacts(
         interface.signature(read_structure(path)),
-        complaint,
+        checker_error,
         onnx_bytes(path),
         foreign,
         structure.random_draws(model),
         structure.epsilons(model),
-        max(dtypes & TOLERANCES.keys(), key=TOLERANCES.__getitem__, default="float32"),
+        max(dtypes & {*REWRITE_TOLERANCES}, key=REWRITE_TOLERANCES.__getitem__, default="float32"),
         switches,
     )
 
@@ -165,25 +179,26 @@ def _structural_faults(original: Reference, after: ModelFacts, lossy: bool) -> I
         if after.signature[part] != value:
             yield f"it changes the {part}"
     if not original.runtime_ops:
-        if added := after.foreign - before.foreign:
+        if added := after.foreign_operators - before.foreign_operators:
             yield f"it uses {min(added)}, which needs --runtime-ops"
-        if after.complaint and not before.complaint:
-            yield f"it is not valid ONNX ({after.complaint})"
+        if after.checker_error and not before.checker_error:
+            yield f"it is not valid ONNX ({after.checker_error})"
     if after.draws != before.draws:
         yield "it merges, freezes or seeds a random operator"
     if lossy:
         return
     if lost := before.epsilons - after.epsilons:
         yield f"it drops an epsilon of {min(lost)}"
-    if after.file_bytes - before.file_bytes > max(GROWTH_BYTES, GROWTH_SHARE * before.file_bytes):
+    growth = after.file_bytes - before.file_bytes
+    if growth > max(_MAX_GROWTH_BYTES, _MAX_GROWTH_SHARE * before.file_bytes):
         yield f"it grows from {units.size(before.file_bytes)} to {units.size(after.file_bytes)}"
 
 
 @contextmanager
-def _opened(
+def _open_model(
     path: Path, facts: ModelFacts, switched: bool = False
-) -> Iterator[Callable[[Feeds], list[Array]]]:
-    """With the runtime's own optimisation off, which could hide a fault or make one."""
+) -> Iterator[Callable[[Feeds], Outputs]]:
+    """Open the model with the runtime's optimisation off, which could hide or cause a fault."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -191,47 +206,43 @@ def _opened(
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     with TemporaryDirectory() as folder:
-        file = _steered(path, Path(folder), switched) if facts.draws or switched else path
+        file = _seeded_copy(path, Path(folder), switched) if facts.draws or switched else path
         session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
 
-        def run(feeds: Feeds) -> list[Array]:
-            leaves = flatten(session.run(None, feeds), lambda v: not isinstance(v, list | dict))
-            return list(map(np.asarray, leaves))
+        def run(feeds: Feeds) -> Outputs:
+            outputs = {}
+            for port, value in zip(session.get_outputs(), session.run(None, feeds), strict=True):
+                leaves = flatten(value, lambda v: not isinstance(v, list | dict))
+                for index, leaf in enumerate(leaves):
+                    outputs[port.name + f"[{index}]" * (leaf is not value)] = np.asarray(leaf)
+            return outputs
 
         yield run
 
 
-def _steered(path: Path, folder: Path, switched: bool) -> Path:
-    """A copy whose random nodes draw the same numbers as any other copy's, so they compare."""
+def _seeded_copy(path: Path, folder: Path, switched: bool) -> Path:
+    """Write a copy whose random nodes have fixed seeds, and whose Ifs have switches if asked."""
     model = storage.load(path)
     cleanup.normalize(model)
-    for number, node in enumerate(filter(e.is_random, model.graph.all_nodes()), 1):
+    for number, node in enumerate(filter(editing.is_random, model.graph.all_nodes()), 1):
         whole = node.op_type == "Dropout"
         seed = ir.AttrInt64("seed", number) if whole else ir.AttrFloat32("seed", float(number))
         node.attributes["seed"] = seed
     if switched:
         branches.add_switches(model)
-    storage.save(model, folder / "steered.onnx")
-    return folder / "steered.onnx"
+    storage.save(model, folder / "seeded.onnx")
+    return folder / "seeded.onnx"
 
 
-Pairs = Sequence[tuple[ReferenceCase, list[Array]]]
-
-
-def _agreement(pairs: Pairs, tolerance: float) -> Outcome:
+def _check_lossless(results: Results, policy: Policy) -> Outcome:
     max_abs = relative = 0.0
-    for case, actual in pairs:
-        if _layout(case.expected) != _layout(actual):
-            return Outcome(f"its outputs have another shape or type on {case.title}")
-        for want, got in zip(case.expected, actual, strict=True):
-            found = difference([want], [got])
-            if found.max_abs is None or found.relative is None:
-                return Outcome(f"on {case.title}, an {(found.mismatch or '').replace(' 0', '', 1)}")
-            if not _is_close(want, got, found, tolerance):
-                fault = f"its outputs differ on {case.title} (relative error {found.relative:.1e})"
-                return Outcome(fault, found.max_abs, found.relative)
-            max_abs, relative = max(max_abs, found.max_abs), max(relative, found.relative)
-    if all(is_blank(case.expected) for case, _ in pairs):
+    for case, actual in results:
+        found = compare_outputs(case.expected, actual, policy)
+        if found.fault:
+            fault = f"its outputs differ on {case.title}: {found.fault}"
+            return Outcome(fault, found.max_abs, found.relative)
+        max_abs, relative = max(max_abs, found.max_abs or 0), max(relative, found.relative or 0)
+    if all(is_blank(case.expected) for case, _ in results):
         return Outcome(
             "the original's outputs are empty or NaN, so nothing could be compared. Give real "
             "data with --input FILE.npy"
@@ -239,49 +250,21 @@ def _agreement(pairs: Pairs, tolerance: float) -> Outcome:
     return Outcome(None, max_abs, relative)
 
 
-def _layout(arrays: Sequence[Array]) -> list[Any]:
-    return [
-        (array.shape, array.dtype.kind, array.dtype.kind == "f" and array.itemsize)
-        for array in arrays
-    ]
-
-
-def _is_close(want: Array, got: Array, found: Difference, tolerance: float) -> bool:
-    if not found.max_abs or not found.relative:
-        return True
-    if want.dtype.kind in "biu":
-        return bool(np.mean(want != got) <= INTEGER_SHARE)
-    largest = float(np.abs(want[np.isfinite(want)]).max()) or 1.0
-    whole = found.relative <= tolerance and found.max_abs <= 10 * tolerance * largest
-    return whole and (want.dtype.kind != "f" or _channels_are_close(want, got, tolerance))
-
-
-def _channels_are_close(want: Array, got: Array, tolerance: float) -> bool:
-    """A detector's coordinates would hide any error in its scores, which are far smaller."""
-    want, got = (np.nan_to_num(a.astype(np.float64), posinf=0, neginf=0) for a in (want, got))
-    squares, errors = want**2, (want - got) ** 2
-    floor = 0.1 * tolerance * np.sqrt(squares.mean())
-    for axis in (axis for axis, size in enumerate(want.shape) if want.size >= 64 * size > 64):
-        others = tuple(other for other in range(want.ndim) if other != axis)
-        limits = 100 * tolerance * np.sqrt(squares.mean(others)) + floor
-        if floor and (np.sqrt(errors.mean(others)) > limits).any():
-            return False
-    return True
-
-
-def _drift(pairs: Pairs) -> Outcome:
-    """Noise lies outside the ranges that real samples gave, so it says little about those."""
-    own = [pair for pair in pairs if pair[0].title.startswith("your")]
-    text = [pair for pair in pairs if pair[0].title == TEXT]
+def _measure_lossy(results: Results) -> Outcome:
+    """Measure the error on the most realistic inputs. Noise leaves the calibrated ranges."""
+    user, tokens = ([r for r in results if r[0].origin == origin] for origin in ("user", "tokens"))
     found = []
-    for case, actual in own or text or pairs[:1]:
-        if _all_finite(case.expected) and not _all_finite(actual):
+    for case, actual in user or tokens or results[:1]:
+        if _is_finite(case.expected) and not _is_finite(actual):
             return Outcome(f"it gives NaN or infinity on {case.title}")
-        found.append(difference(case.expected, actual))
-    if any(one.mismatch for one in found):  # such as another number of detections
+        found.append(compare_outputs(case.expected, actual))
+    if any(result.relative is None for result in found):  # such as another number of detections
         return Outcome()
     return Outcome(None, max(f.max_abs or 0 for f in found), max(f.relative or 0 for f in found))
 
 
-def _all_finite(arrays: Sequence[Array]) -> bool:
-    return all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f")
+def _is_finite(outputs: Outputs) -> bool:
+    return all(np.isfinite(array).all() for array in outputs.values() if array.dtype.kind == "f")
+
+
+reference, with_branches, check = run_reference, add_branch_outputs, check_candidate

@@ -1,9 +1,9 @@
-"""The inputs that candidates are checked on: other values, other sizes and the user's own."""
+"""Makes the inputs that candidates are checked on: other values, other sizes and the user's own."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import onnx
@@ -11,29 +11,32 @@ import onnx
 from layerscope._base import units as units
 from layerscope._readers.onnx import ports
 from layerscope._readers.onnx.arrays import make_feeds
-from layerscope._request import Array, InputSpec, Source
+from layerscope._request import Array, Feeds, InputSpec, Source
 
-Feeds = dict[str, Any]
+Origin = Literal["user", "tokens", "random"]
+"""Where a probe's values come from. The earlier ones are closer to real use."""
 
 # For a free dimension of an image and of anything else; the first that the model accepts is used.
 USUAL_SIZES = ((224, 128), (256, 16000), (640, 32), (32, 1))
-TEXT = "random tokens"
-_OWN_SAMPLES = 4
+_MAX_USER_SAMPLES = 4
 _TOKENS = re.compile(r"(input|token)_ids$|tokens$", re.IGNORECASE)
 _SEGMENTS = re.compile("type|segment", re.IGNORECASE)
 _VOCABULARIES = ((1000, 9000), (100, 250), (4, 24))  # the lowest ids are special or unused
 
 
 class Probe(NamedTuple):
-    """Of the `choices`, the first that the original accepts is used; there may be none."""
+    """One input to check on. The first of `choices` that the original accepts is used."""
 
     title: str
     choices: list[Feeds]
+    origin: Origin = "random"
     resized: bool = False
 
 
-def sized(graph: onnx.GraphProto, source: Source, usual: tuple[int, int]) -> tuple[Source, str]:
-    """The source with a size for each dimension that is still free, and those inputs in words."""
+def fill_free_sizes(
+    graph: onnx.GraphProto, source: Source, usual: tuple[int, int]
+) -> tuple[Source, str]:
+    """Give a usual size to each free dimension. Also return the chosen shapes as text."""
     picked: list[str] = []
     while True:
         binding = ports.bind(graph, source)
@@ -49,37 +52,36 @@ def sized(graph: onnx.GraphProto, source: Source, usual: tuple[int, int]) -> tup
         shape = tuple(d if isinstance(d, int) else s for d, s in zip(dims, sizes, strict=True))
         # Unnamed specs go to the inputs that are left, so those that were given get their names.
         given = (*binding.specs.values(), InputSpec(shape, port.name))
-        source = Source(source.model, tuple(_without_dtype(spec) for spec in given))
+        source = Source(source.model, tuple(replace(spec, dtype=None) for spec in given))
         picked.append(f"{port.name}={units.shape(shape)}")
 
 
-def _without_dtype(spec: InputSpec) -> InputSpec:
-    return replace(spec, dtype=None)
-
-
-def probes(
-    graph: onnx.GraphProto, source: Source, samples: Sequence[Mapping[str, Array]] = ()
+def make_probes(
+    graph: onnx.GraphProto, source: Source, samples: Sequence[Feeds] = ()
 ) -> list[Probe]:
-    """The first is the input that is timed."""
+    """Return all probes. The first is the input that is timed."""
     binding = ports.bind(graph, source)
     feeds = make_feeds(binding)
     own = {name for name, spec in binding.specs.items() if spec.data is not None}
-    found = [Probe("your input" if own else "random input", [feeds])]
-    found += [Probe("your samples", [dict(sample)]) for sample in samples[:_OWN_SAMPLES]]
+    found = [Probe("your input", [feeds], "user") if own else Probe("random input", [feeds])]
+    found += [
+        Probe("your samples", [dict(sample)], "user") for sample in samples[:_MAX_USER_SAMPLES]
+    ]
     if tokens := [name for name in feeds.keys() - own if _TOKENS.search(name)]:
-        found.append(Probe(TEXT, [_text(feeds, own, tokens, *ids) for ids in _VOCABULARIES]))
+        choices = [_random_tokens(feeds, own, tokens, *ids) for ids in _VOCABULARIES]
+        found.append(Probe("random tokens", choices, "tokens"))
     for seed in (1, 2):
-        choices = [_redrawn(feeds, own, seed, wide) for wide in (True, False)]
+        choices = [_random_feeds(feeds, own, seed, wide) for wide in (True, False)]
         found.append(Probe("other random input", choices))
     for changes in _RESIZES:
-        resized = [_resized(graph, binding, own, *change) for change in changes]
-        if choices := [one for one in resized if _shapes(one) != _shapes(feeds)]:
+        resized = [_resize_feeds(graph, binding, own, *change) for change in changes]
+        if choices := [other for other in resized if _shapes(other) != _shapes(feeds)]:
             found.append(Probe("input of another size", choices, resized=True))
     return found
 
 
 def free_axes(graph: onnx.GraphProto) -> dict[str, list[int]]:
-    """For each input that has any."""
+    """Return the free axes of each input that has any."""
     return {
         port.name: axes
         for port in ports.declared_ports(graph)
@@ -87,17 +89,17 @@ def free_axes(graph: onnx.GraphProto) -> dict[str, list[int]]:
     }
 
 
-def in_words(feeds: Feeds) -> str:
+def describe_shapes(feeds: Feeds) -> str:
     tensors = ((name, array) for name, array in feeds.items() if hasattr(array, "shape"))
     return ", ".join(f"{name}={units.shape(array.shape)}" for name, array in tensors)
 
 
-def _shapes(feeds: Feeds) -> list[Any]:
+def _shapes(feeds: Feeds) -> list[object]:
     return [getattr(array, "shape", None) for array in feeds.values()]
 
 
-def _text(feeds: Feeds, own: set[str], tokens: list[str], low: int, high: int) -> Feeds:
-    """The timed input is all padding tokens, on which int8 drifts several times as much."""
+def _random_tokens(feeds: Feeds, own: set[str], tokens: list[str], low: int, high: int) -> Feeds:
+    """Draw ordinary tokens. The timed input is all padding, where int8 errors are larger."""
     drawn = dict(feeds)
     for name, array in feeds.items():
         if name not in own and isinstance(array, np.ndarray) and array.dtype.kind in "iu":
@@ -109,17 +111,21 @@ def _text(feeds: Feeds, own: set[str], tokens: list[str], low: int, high: int) -
     return drawn
 
 
-def _redrawn(feeds: Feeds, own: set[str], seed: int, wide: bool) -> Feeds:
-    """Integers of the user's stay: they may be a sample rate or a length, and no other will do."""
+def _random_feeds(feeds: Feeds, own: set[str], seed: int, wide: bool) -> Feeds:
+    """Draw other values. The user's integers stay, as they may be a sample rate or a length."""
     random = np.random.default_rng(1000 + seed)
     drawn = dict(feeds)
     for name, array in feeds.items():
         if isinstance(array, np.ndarray) and (name not in own or array.dtype.kind == "f"):
-            drawn[name] = np.asarray(_draw(name, array, random, seed, wide)).astype(array.dtype)
+            drawn[name] = np.asarray(_random_array(name, array, random, seed, wide)).astype(
+                array.dtype
+            )
     return drawn
 
 
-def _draw(name: str, like: Array, random: np.random.Generator, seed: int, wide: bool) -> Any:
+def _random_array(
+    name: str, like: Array, random: np.random.Generator, seed: int, wide: bool
+) -> Array:
     if "mask" in name.lower() and like.ndim:  # all ones would hide a mask that was dropped
         kept = np.arange(like.shape[-1]) <= like.shape[-1] * seed // 3
         return np.broadcast_to(kept, like.shape)
@@ -147,25 +153,21 @@ _RESIZES: Sequence[Sequence[tuple[int, Resize]]] = (
 """For each probe, the choices: what to add to the batch, and how to change other sizes."""
 
 
-def _resized(
-    graph: onnx.GraphProto,
-    binding: ports.Binding,
-    own: set[str],
-    more: int,
-    resize: Resize,
+def _resize_feeds(
+    graph: onnx.GraphProto, binding: ports.Binding, own: set[str], more: int, resize: Resize
 ) -> Feeds:
     declared = ports.declared_ports(graph)
     cached = any(ports.CACHE_INPUT.match(port.name) for port in declared)
     symbols: dict[tuple[str, int], int] = {}
     specs = []
     for port in declared:
-        spec = _without_dtype(binding.specs[port.name])
+        spec = replace(binding.specs[port.name], dtype=None)
         shape, batch = list(spec.shape), ports.batch_axis(port)
         for axis, dim in enumerate(port.dims or () if port.is_tensor else ()):
             if axis == batch:
                 shape[axis] += more
             elif isinstance(dim, str):
-                # Runtimes don't hold an image to a square for having one name on both sides.
+                # One name on two axes does not make a runtime require equal sizes.
                 key = (dim, axis if dim == "?" else (port.dims or ())[:axis].count(dim))
                 size = resize(shape[axis], symbols.setdefault(key, len(symbols)))
                 # An image of a pixel or two leaves empty tensors, on which runtimes misbehave.
@@ -179,3 +181,6 @@ def _resized(
         if not ports.bind(graph, Source(None, rest)).open_ports():
             specs = list(rest)
     return make_feeds(ports.bind(graph, Source(None, tuple(specs))))
+
+
+sized, probes, in_words = fill_free_sizes, make_probes, describe_shapes
