@@ -5,8 +5,9 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from layerscope._optimizer import steps
-from layerscope._optimizer.engines import ENGINES, OWN
+from layerscope._optimizer.build import apply_steps
+from layerscope._optimizer.engines import OWN_ENGINE
+from layerscope._optimizer.steps import Replace, Rewrite
 from tests.optimizer.graphs import (
     ANY_IMAGE,
     IMAGE,
@@ -30,8 +31,8 @@ def made(tmp_path):
 
     def make(proto, *wanted, sizes=({},), same=True):
         source, target = saved(proto, tmp_path / "in.onnx"), tmp_path / "out.onnx"
-        recipe = steps.Recipe(source, None if wanted else ENGINES[OWN].run, wanted, wanted)
-        if steps.make(recipe, source, target) is None:
+        steps = [Replace(*n.split("=")) if "=" in n else Rewrite(n, forced=True) for n in wanted]
+        if not apply_steps(source, steps or [OWN_ENGINE], source, target):
             return None
         onnx.checker.check_model(target, full_check=True)
         for chosen in sizes if same else ():

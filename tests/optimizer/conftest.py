@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 import layerscope
-from layerscope._api import optimize as api
 from layerscope._measure.latency import Measurement
-from layerscope._optimizer import candidates
+from layerscope._optimizer import candidates, timing
 from layerscope._optimizer.sandbox import Sandbox
 from tests.clock import fake_run
 from tests.optimizer.graphs import op_types, saved
@@ -36,7 +35,7 @@ def clock(monkeypatch):
 
     random = np.random.default_rng(0)
     timed.cost = lambda ops: 1000
-    monkeypatch.setattr(api, "measure_side_by_side", timed)
+    monkeypatch.setattr(timing, "measure_side_by_side", timed)
     return timed
 
 

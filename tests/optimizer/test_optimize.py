@@ -123,7 +123,7 @@ def test_fp16_keeps_float32_inputs_and_outputs(optimize, clock, tmp_path):
 
 def test_fp16_that_cannot_hold_the_weights_is_refused(optimize):
     report = optimize(program("y=MatMul x w", weights={"w": 1e7 * normal(8, 8)}), fp16=True)
-    assert report.candidates[0].chosen and "refused, as its outputs drift" in report.warnings[0]
+    assert report.candidates[0].chosen and "refused, as its outputs differ" in report.warnings[0]
 
 
 def declared(path):
@@ -154,12 +154,12 @@ def test_a_default_can_still_be_overridden_unless_frozen(optimize, tmp_path):
 
 def test_engines_that_crash_hang_fail_or_err_are_rows(tmp_path, clock, monkeypatch, capfd):
     names = ("crash", "complain", "nudge_weights", "hang")
-    for name in names:
-        monkeypatch.setitem(engines.ENGINES, name, Engine("numpy", getattr(faults, name)))
+    faulty = [Engine(name, "numpy", getattr(faults, name)) for name in names]
+    monkeypatch.setattr(engines, "ENGINES", engines.ENGINES + faulty)
     call = Sandbox.call
 
     def impatient(sandbox, function, *arguments):
-        hangs = getattr(arguments[0], "engine", None) is faults.hang
+        hangs = arguments[1:2] == (faulty[-1:],)
         sandbox._timeout = 0.5 if hangs else 300
         return call(sandbox, function, *arguments)
 
@@ -169,6 +169,8 @@ def test_engines_that_crash_hang_fail_or_err_are_rows(tmp_path, clock, monkeypat
     report = layerscope.optimize(source, output=tmp_path / "out.onnx", only=[*names, "layerscope"])
     found = verdicts(report)
     assert found["crash"] == "failed: crashed with SIGSEGV"
+    assert (report.candidates[1].status, report.candidates[3].status) == ("failed", "refused")
+    assert report.candidates[2].reason == "ValueError: no such pass"
     assert found["complain"] == "failed: ValueError: no such pass"
     assert found["hang"].startswith("failed: timed out")
     assert found["nudge_weights"].startswith("refused: its outputs differ")
@@ -215,7 +217,7 @@ def test_bad_flags_are_refused(flags, message, optimize):
 
 
 def test_an_engine_that_is_missing(optimize, monkeypatch):
-    table = {"layerscope": engines.ENGINES["layerscope"], "gone": Engine("no_such_engine", None)}
+    table = [engines.OWN_ENGINE, Engine("gone", "no_such_engine", None)]
     monkeypatch.setattr(engines, "ENGINES", table)
     assert "not tried: gone" in optimize(conv_bn_mish(), only=None).notes[0]
     with pytest.raises(LayerscopeError, match=r"\.\[optimize\]"):
@@ -373,6 +375,13 @@ def test_what_describes_the_inputs_and_outputs_survives_an_engine(optimize, tmp_
     after = onnx.load(tmp_path / "out.onnx")
     for field in ("input", "output", "metadata_props"):
         assert getattr(after.graph, field) == getattr(before.graph, field)
+
+
+def test_onnxscript_keeps_an_epsilon(optimize, tmp_path):
+    pytest.importorskip("onnxscript")
+    report = optimize(program("i=Mul x 1; s=Mul i i; a=Add s 1e-12; y=Sqrt a"), only="onnxscript")
+    assert chosen(report).name == "onnxscript"
+    assert op_types(tmp_path / "out.onnx") == ["Mul", "Add", "Sqrt"]
 
 
 def test_agreement_says_little_where_the_input_does_not_get_through(optimize):

@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from layerscope import _readers
-from layerscope._api.optimize import optimize_loaded
 from layerscope._api.profile import profile
 from layerscope._api.report import Report
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import atomic_file
 from layerscope._onnx.demo_network import demo_network
 from layerscope._optimizer.options import OptimizeOptions
+from layerscope._optimizer.run import optimize_model
+from layerscope._records import ReportData
 from layerscope._request import Schedule, Source, Target
 
 FOLDER = "layerscope-demo"
@@ -28,10 +29,10 @@ def demo() -> Report:
     before = profile(model, threads=_THREADS, runs=20, depth=1)
     if before.runs[0].error:
         return before
-    after = optimize_loaded(
+    after = optimize_model(
         _readers.load(Source(model), run=True),
         folder / "yolo.opt.onnx",
-        OptimizeOptions.of("layerscope", None, None),
+        OptimizeOptions.parse("layerscope"),
         Target("onnxruntime", threads=_THREADS),
         Schedule(seconds=0.8),
         processes=1,
@@ -53,10 +54,10 @@ def _make_folder() -> Path:
     return Path(FOLDER)
 
 
-def _merge_reports(before: Report, after: Report) -> Report:
+def _merge_reports(before: Report, after: ReportData) -> Report:
     shift = len(before.runs)
     return replace(
-        after,
+        Report(**vars(after)),
         command="demo",
         models=(*before.models, after.models[1]),
         runs=before.runs + after.runs,

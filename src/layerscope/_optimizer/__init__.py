@@ -1,1 +1,1 @@
-"""An ONNX file to checked candidate files. Nothing here times anything."""
+"""Makes candidate files from an ONNX model, checks and times them, and chooses one."""

@@ -1,14 +1,15 @@
 """What the user asked of the optimiser, checked before any long work."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._onnx.rewrites import REWRITES
 from layerscope._onnx.rewrites.activations import FINDERS, WRITERS
-from layerscope._optimizer.engines import chosen_engines
-from layerscope._optimizer.steps import PRECISIONS
+from layerscope._optimizer.engines import Engine, select_engines
+from layerscope._optimizer.steps import Float16, Quantize, Replace, Rewrite, Step
 from layerscope._request.target import check_precision_flags, parse_list
 
 FREEZE = "freeze-initializers"
@@ -16,50 +17,59 @@ FREEZE = "freeze-initializers"
 
 @dataclass(frozen=True)
 class OptimizeOptions:
-    """The fields are the flags of the same names. Build it with `of`."""
+    """The flags of `optimize`. The result gets the `required` steps even if they are no faster."""
 
-    engines: tuple[str, ...]
-    missing_engines: tuple[str, ...] = ()
+    engines: tuple[Engine, ...]
+    missing_engines: tuple[Engine, ...] = ()
+    required: tuple[Step, ...] = ()
     apply: tuple[str, ...] = ()
-    replace: tuple[str, ...] = ()
     int8: bool = False
-    fp16: bool = False
     calibration: PathLike | None = None
     fix_shapes: bool = False
     runtime_ops: bool = False
 
     @classmethod
-    def of(
-        cls, only: Any = None, apply: Any = None, replace: Any = None, **flags: Any
-    ) -> "OptimizeOptions":
-        present, missing = chosen_engines(parse_list(only), flags.get("runtime_ops", False))
-        forced = tuple(map(_forced, parse_list(apply)))
-        flags |= {name: flags.get(name, False) or name in forced for name in PRECISIONS}
-        check_precision_flags(flags["int8"], flags["fp16"], flags.get("calibration"))
-        if isinstance(replace, dict):
+    def parse(
+        cls,
+        only: str | Sequence[str] | None = None,
+        apply: str | Sequence[str] | None = None,
+        replace: str | Sequence[str] | Mapping[str, str] | None = None,
+        *,
+        int8: bool = False,
+        fp16: bool = False,
+        calibration: PathLike | None = None,
+        fix_shapes: bool = False,
+        runtime_ops: bool = False,
+    ) -> Self:
+        engines = select_engines(parse_list(only), runtime_ops)
+        names = tuple(map(_check_step_name, parse_list(apply)))
+        int8, fp16 = int8 or Quantize.name in names, fp16 or Float16.name in names
+        check_precision_flags(int8, fp16, calibration)
+        if isinstance(replace, Mapping):
             replace = [f"{old}={new}" for old, new in replace.items()]
-        replacements = tuple(map(_replacement, parse_list(replace)))
-        return cls(tuple(present), tuple(missing), forced, replacements, **flags)
+        required: list[Step] = [*map(_parse_replacement, parse_list(replace))]
+        required += [Rewrite(name, forced=True) for name in names if name in REWRITES]
+        required += [Float16()] if fp16 else [Quantize()] if Quantize.name in names else []
+        return cls(
+            engines=tuple(engine for engine in engines if engine.is_installed()),
+            missing_engines=tuple(engine for engine in engines if not engine.is_installed()),
+            required=tuple(required),
+            apply=names,
+            int8=int8,
+            calibration=calibration,
+            fix_shapes=fix_shapes,
+            runtime_ops=runtime_ops,
+        )
 
-    @property
-    def rewrites(self) -> tuple[str, ...]:
-        return tuple(name for name in self.apply if name in REWRITES)
 
-    @property
-    def required(self) -> tuple[str, ...]:
-        """The steps that the result gets whether or not they are faster here."""
-        precision = ["fp16"] * self.fp16 + ["int8"] * ("int8" in self.apply)
-        return (*self.replace, *self.rewrites, *precision)
-
-
-def _forced(name: str) -> str:
-    known = (*REWRITES, FREEZE, *PRECISIONS)
+def _check_step_name(name: str) -> str:
+    known = (*REWRITES, FREEZE, Quantize.name, Float16.name)
     if name not in known:
         raise LayerscopeError(f"'{name}' is not a rewrite. Use one of: {', '.join(known)}.")
     return name
 
 
-def _replacement(text: str) -> str:
+def _parse_replacement(text: str) -> Replace:
     old, _, new = (
         part.strip().replace("_", "").replace("-", "") for part in text.lower().partition("=")
     )
@@ -69,4 +79,4 @@ def _replacement(text: str) -> str:
             f"Can't read --replace {text}. Write it like mish=relu, with one of "
             f"{', '.join(FINDERS)} on the left and another of {', '.join(WRITERS)} on the right."
         )
-    return f"{old}={new}"
+    return Replace(old, new)

@@ -1,100 +1,127 @@
-"""Says what became of each candidate, and what the user should know about the result."""
+"""Builds the report: what became of each candidate, and what to know about the result."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from layerscope._analysis.outputs.comparison import TOLERANCES, difference
-from layerscope._base import units as units
-from layerscope._base.errors import install_command
+from layerscope import _readers
+from layerscope._analysis.changes import Side, build_comparison
+from layerscope._analysis.model import analyse
+from layerscope._analysis.outputs.comparison import TOLERANCES
+from layerscope._analysis.ratio import ratio_warnings
+from layerscope._base import units
+from layerscope._base.errors import LayerscopeError, install_command
 from layerscope._onnx.file import onnx_files, read_structure
 from layerscope._optimizer import probes
-from layerscope._optimizer.candidates import CandidateStore, Entry
-from layerscope._optimizer.checks import ReferenceCase
+from layerscope._optimizer.candidates import CandidateFile, CandidateStore
+from layerscope._optimizer.engines import Engine
 from layerscope._optimizer.options import FREEZE, OptimizeOptions
-from layerscope._optimizer.search import TimingRound, exceeds_error_limit
-from layerscope._optimizer.steps import is_lossy
-from layerscope._records import Candidate, Check, Effect, Run
-
-_PRECISIONS = {"int8": "int8", "fp16": "float16"}
-_INERT = 1e-3
+from layerscope._optimizer.steps import Float16, Quantize, Replace, Step
+from layerscope._optimizer.timing import TimingRound
+from layerscope._records import Candidate, Check, Model, ReportData, Run, Status
+from layerscope._request import Loaded
 
 
-def rows(
-    entries: Sequence[Entry], winner: Entry, heats: Sequence[TimingRound], wishes: OptimizeOptions
+def build_report(
+    store: CandidateStore,
+    winner: CandidateFile,
+    rounds: Sequence[TimingRound],
+    options: OptimizeOptions,
+    names: tuple[str, str],
+) -> ReportData:
+    """`names` are those of the original and the result."""
+    rows, runs = _make_rows(store, winner, rounds)
+    chosen, sides = rows[store.candidates.index(winner)], []
+    for row, name in ((chosen, names[1]), (rows[0], names[0])):
+        if row.run is not None:
+            runs[row.run] = replace(runs[row.run], model=name)
+    for candidate, row, name in ((store.original, rows[0], names[0]), (winner, chosen, names[1])):
+        model = _count(replace(store.load(candidate), name=name))
+        sides.append(Side(model, None if row.run is None else runs[row.run]))
+    warnings = [warning for side in sides if side.run for warning in side.run.warnings]
+    warnings += [*ratio_warnings(chosen.ratio), *_warnings(rows, winner, options)]
+    return ReportData(
+        "optimize",
+        models=tuple(side.model for side in sides),
+        runs=tuple(replace(run, warnings=()) for run in runs),  # said once, not for each
+        checks=_result_checks(store, winner, names[1]),
+        candidates=tuple(rows),
+        comparison=build_comparison(sides[0], sides[1], chosen.ratio),
+        notes=tuple(_notes(store, winner, options)),
+        warnings=tuple(dict.fromkeys(warnings)),
+    )
+
+
+def _count(loaded: Loaded) -> Model:
+    with suppress(LayerscopeError):  # a result that passed is kept even if it can't be counted
+        return analyse(_readers.read(loaded))
+    return Model(loaded.name, "onnx")
+
+
+def _make_rows(
+    store: CandidateStore, winner: CandidateFile, rounds: Sequence[TimingRound]
 ) -> tuple[list[Candidate], list[Run]]:
-    """The candidates, and the runs that they point at. A run that failed is only a verdict."""
-    candidates: list[Candidate] = []
-    runs: list[Run] = []
-    places: dict[Path, int] = {}
-    original = entries[0]
-    for entry in entries:
-        row = _row(entry, wishes)
-        heat = next((heat for heat in heats if heat.run(entry)), None)
-        run = heat.run(entry) if heat else None
+    """Return a row for each candidate, and the successful runs that the rows point at."""
+    rows: list[Candidate] = []
+    runs: dict[Path, Run] = {}
+    for candidate in store.candidates:
+        row = _make_row(candidate, chosen=candidate is winner)
+        timing = next((timing for timing in rounds if timing.run(candidate)), None)
+        run = timing.run(candidate) if timing else None
         if run and run.error:
-            row = replace(row, passed=False, verdict=f"failed: {run.error}")
-        elif heat and run:
-            if entry.path not in places:
-                places[entry.path] = len(runs)
-                runs.append(replace(run, model=entry.name))
-            ratio = None if entry.path == original.path else heat.ratio(original, entry)
-            verdict = "original" if entry is original else ratio.verdict if ratio else "no verdict"
-            row = replace(row, run=places[entry.path], ratio=ratio, verdict=verdict)
-        twin = next(other for other in entries if other.path == entry.path)
-        if row.passed and twin is not entry and entry is not winner:
+            row = _leave_out(row, "failed", run.error)
+        elif timing and run:
+            runs.setdefault(candidate.path, replace(run, model=candidate.name))
+            same = candidate.path == store.original.path
+            ratio = None if same else timing.ratio(store.original, candidate)
+            verdict = ratio.verdict if ratio else "no verdict" if candidate.steps else "original"
+            row = replace(row, run=list(runs).index(candidate.path), ratio=ratio, verdict=verdict)
+        twin = next(other for other in store.candidates if other.path == candidate.path)
+        if row.passed and candidate not in (twin, winner):
             row = replace(row, verdict=f"same as {twin.name}")
-        candidates.append(replace(row, chosen=entry is winner))
-    return candidates, runs
+        rows.append(row)
+    return rows, list(runs.values())
 
 
-def _row(entry: Entry, wishes: OptimizeOptions) -> Candidate:
-    fault = entry.outcome.fault
-    if exceeds_error_limit(entry, wishes):
-        fault = f"its outputs drift by {units.percent(entry.outcome.relative_error)}"
-        fault += f"; --apply {entry.steps[-1]} writes it all the same"
-    trouble = f"failed: {entry.failure}" if entry.failure else fault and f"refused: {fault}"
-    return Candidate(
-        entry.name,
-        trouble or "not timed",
-        passed=not trouble,
-        steps=entry.steps,
-        nodes=entry.nodes,
-        file_bytes=entry.file_bytes,
-        max_abs_error=entry.outcome.max_abs_error,
-        relative_error=entry.outcome.relative_error,
-        effect=_effect(entry),
+def _make_row(candidate: CandidateFile, chosen: bool) -> Candidate:
+    row = Candidate(
+        candidate.name,
+        "not timed",
+        chosen=chosen,
+        passed=True,
+        status="passed",
+        steps=tuple(step.name for step in candidate.steps if not isinstance(step, Engine)),
+        nodes=candidate.nodes,
+        file_bytes=candidate.file_bytes,
+        max_abs_error=candidate.outcome.max_abs_error,
+        relative_error=candidate.outcome.relative_error,
+        effect=candidate.effect,
     )
+    return row if candidate.passed else _leave_out(row, candidate.status, candidate.reason)
 
 
-def _effect(entry: Entry) -> Effect:
-    if any("=" in step for step in entry.steps):
-        return "retrain"
-    return "calibrate" if "int8" in entry.steps else "depends" if entry.lossy else "rounding"
+def _leave_out(row: Candidate, status: Status, reason: str | None) -> Candidate:
+    return replace(row, passed=False, status=status, reason=reason, verdict=f"{status}: {reason}")
 
 
-def result_checks(shop: CandidateStore, winner: Entry, subject: str) -> tuple[Check, ...]:
-    """The checks that the winner passed in order to win."""
+def _result_checks(store: CandidateStore, winner: CandidateFile, subject: str) -> tuple[Check, ...]:
     _, max_abs, relative = winner.outcome
-    cases = shop.reference.cases
-    errors = (
-        ""
-        if relative is None
-        else f"relative error {relative:.1e}, largest difference {max_abs:.1e}"
-    )
-    if winner.path == shop.entries[0].path:
+    reference = store.reference
+    errors = relative is not None and f"relative error {relative:.1e}, at most {max_abs:.1e} apart"
+    if winner.path == store.original.path:
         outputs = "the graph is the original's, unchanged"
+    elif winner.lossy and errors:
+        data = "your data" if reference.has_user_data else "random input"
+        outputs = f"the outputs differ ({errors}, on {data})"
     elif winner.lossy:
-        own = any(case.title.startswith("your") for case in cases)
-        measured = f"{errors}, on {'your data' if own else 'random input'}"
-        unknown = "by an unknown amount, as they have other shapes, such as more detections"
-        outputs = f"outputs drift ({measured})" if errors else f"outputs drift {unknown}"
+        outputs = "the outputs have other shapes, such as more detections, so the error is unknown"
     else:
-        resized = sum(case.resized for case in cases)
+        resized = sum(case.resized for case in reference.cases)
         sizes = f", {resized} of them of other sizes" if resized else ""
-        inputs = f"on {len(cases)} inputs{sizes}"
+        inputs = f"on {len(reference.cases)} inputs{sizes}"
         outputs = f"outputs agree {inputs} ({errors})" if max_abs else f"outputs are equal {inputs}"
-        if _is_inert(cases):
+        if reference.ignores_input:
             outputs += ", but they hardly depend on the input, so this says little"
     kept = "inputs, outputs, dimensions, metadata and random operators are kept"
     return (
@@ -103,21 +130,14 @@ def result_checks(shop: CandidateStore, winner: Entry, subject: str) -> tuple[Ch
     )
 
 
-def _is_inert(cases: Sequence[ReferenceCase]) -> bool:
-    """As in a deep network with untrained weights, where only the last bias gets through."""
-    first, *others = (case for case in cases if not case.resized)
-    moves = [difference(first.expected, other.expected).relative for other in others]
-    return bool(first.feeds and moves) and all(m is not None and m < _INERT for m in moves)
-
-
-def notes(shop: CandidateStore, winner: Entry, wishes: OptimizeOptions) -> Iterator[str]:
-    yield from shop.notes
-    model = read_structure(shop.entries[0].path)
-    if wishes.fix_shapes:
-        yield f"The inputs are now fixed at {probes.in_words(shop.feeds)}."
+def _notes(store: CandidateStore, winner: CandidateFile, options: OptimizeOptions) -> Iterator[str]:
+    yield from store.notes
+    model = read_structure(store.original.path)
+    if options.fix_shapes:
+        yield f"The inputs are now fixed at {probes.describe_shapes(store.feeds)}."
     elif probes.free_axes(model.graph):
-        yield "Dynamic dimensions stay dynamic; --fix-shapes pins them, which may fold more."
-        if not any(case.resized for case in shop.reference.cases):
+        yield "Dynamic dimensions stay dynamic. --fix-shapes fixes them, which may fold more."
+        if not any(case.resized for case in store.reference.cases):
             yield "The original ran at none of the other sizes tried, so one size was checked."
     defaults = {port.name for port in model.graph.input} & {t.name for t in model.graph.initializer}
     if defaults and model.ir_version >= 4:
@@ -125,45 +145,45 @@ def notes(shop: CandidateStore, winner: Entry, wishes: OptimizeOptions) -> Itera
             f"{len(defaults)} of the weights are also inputs, which callers may override, so they "
             f"were not folded. If they are plain weights, add --apply {FREEZE}."
         )
-    if wishes.missing_engines:
-        missing = ", ".join(wishes.missing_engines)
+    if options.missing_engines:
+        missing = ", ".join(engine.name for engine in options.missing_engines)
         yield f"Not installed, so not tried: {missing}. To add: {install_command('optimize')}"
     for file in onnx_files(winner.path)[1:]:
         yield f"The weights are in {file.name}, which must stay beside the model under that name."
-    if "fp16" in winner.steps:
+    if winner.has(Float16):
         yield (
-            "The drift was measured on the CPU, which keeps many results in float32. Where all are "
+            "The error was measured on the CPU, which keeps many results in float32. Where all are "
             "float16 it can be larger, and values beyond 65,504 overflow."
         )
-    if "int8" in winner.steps and not wishes.calibration:
+    if winner.has(Quantize) and not options.calibration:
         yield "The int8 is dynamic. With --calibration it is static, which suits convolutions."
 
 
-def warnings(
-    candidates: Sequence[Candidate], winner: Entry, wishes: OptimizeOptions
+def _warnings(
+    rows: Sequence[Candidate], winner: CandidateFile, options: OptimizeOptions
 ) -> Iterator[str]:
-    for step in dict.fromkeys((*wishes.required, *["int8"] * wishes.int8)):
+    for step in (*options.required, *[Quantize()] * options.int8):
         if step not in winner.steps:
-            yield f"The result is without {step}: {_why_not(step, candidates)}"
-    if replaced := [step for step in winner.steps if "=" in step]:
+            yield f"The result is without {step.name}: {_explain_absence(step, rows)}"
+    error = winner.outcome.relative_error
+    if replaced := [step.name for step in winner.steps if isinstance(step, Replace)]:
         yield (
             f"With {' and '.join(replaced)} the result computes something else and needs "
-            "retraining. It shows what retraining would buy: do not deploy it."
+            "retraining. It shows the speed-up after retraining: do not deploy it."
         )
-        return
-    error = winner.outcome.relative_error
-    for step in filter(is_lossy, winner.steps):
-        if error is None or error > TOLERANCES[_PRECISIONS[step]]:
-            drift = "an unknown amount" if error is None else units.percent(error)
-            yield f"With {step} the outputs drift by {drift}. Check accuracy before you deploy it."
+    elif winner.lossy:
+        precision = "int8" if winner.has(Quantize) else "float16"
+        if error is None or error > TOLERANCES[precision]:
+            size = "an unknown amount" if error is None else units.percent(error)
+            yield f"In {precision} the outputs differ by {size}. Check accuracy before you deploy."
 
 
-def _why_not(step: str, candidates: Sequence[Candidate]) -> str:
-    tried = [candidate for candidate in candidates if step in candidate.steps]
+def _explain_absence(step: Step, rows: Sequence[Candidate]) -> str:
+    tried = [row for row in rows if step.name in row.steps]
     if not tried:
         return "the model has nothing for it to change."
-    if not any(candidate.passed for candidate in tried):
-        return f"it was tried and {tried[0].verdict.replace(':', ', as', 1).rstrip('.')}."
-    if step == "int8":
+    if not any(row.passed for row in tried):
+        return f"it was tried and {tried[0].status}, as {(tried[0].reason or '').rstrip('.')}."
+    if isinstance(step, Quantize):
         return "it is slower here. For a target where it is not, use --apply int8."
     return "it did not pass the checks together with the other changes."

@@ -49,6 +49,7 @@ from layerscope._records.verdicts import (
     Finding,
     LayerChange,
     Ratio,
+    Status,
 )
 
 __all__ = [
@@ -85,6 +86,7 @@ __all__ = [
     "Roofline",
     "Run",
     "Shape",
+    "Status",
     "Tensor",
     "Totals",
     "Training",

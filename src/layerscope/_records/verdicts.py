@@ -6,6 +6,9 @@ from typing import Literal
 Effect = Literal["exact", "rounding", "calibrate", "retrain", "depends"]
 """What following a piece of advice does to the outputs, or needs in order to keep them."""
 
+Status = Literal["passed", "refused", "failed", "skipped"]
+"""What became of a candidate. A check refuses one; an engine or the target makes one fail."""
+
 
 @dataclass(frozen=True, slots=True)
 class Check:
@@ -48,10 +51,10 @@ class Ratio:
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """A model that the optimiser tried. `run` is the place of its timing in the report's runs.
+    """A model that the optimiser tried. `run` is the index of its timing in the report's runs.
 
-    `verdict` is "original", a Ratio's verdict against the original, "same as NAME", "not timed",
-    "refused: WHY" or "failed: WHY". `effect` is what its `steps` do to the outputs.
+    `verdict` is a text for people. Programs read `status`, `reason` and `ratio`. `effect` is what
+    its `steps` do to the outputs.
     """
 
     name: str
@@ -66,6 +69,8 @@ class Candidate:
     run: int | None = None
     ratio: Ratio | None = None
     effect: Effect = "rounding"
+    status: Status | None = None
+    reason: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

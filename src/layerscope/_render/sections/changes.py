@@ -68,8 +68,9 @@ def _candidates_table(report: ReportData) -> Table:
         return lambda row: "" if row.run is None else optional(show, figure(report.runs[row.run]))
 
     def verdict(row: Candidate) -> str:
-        effect = _EFFECTS.get(row.effect) if row.passed else None
-        return row.verdict.partition(":")[0] + (f"; {effect}" if effect else "")
+        if not row.passed:
+            return row.status or "left out"  # an older report has no status
+        return row.verdict + (f"; {_EFFECTS[row.effect]}" if row.effect in _EFFECTS else "")
 
     def brief(row: Candidate) -> str:
         return verdict(row).replace("no measurable difference", "within noise")
