@@ -10,8 +10,9 @@ import layerscope
 from layerscope._analysis.chips import find_chip
 from layerscope._analysis.findings import RunContext, collect_findings
 from layerscope._analysis.kernels import mark_activations
-from layerscope._analysis.verdict import verdict
+from layerscope._analysis.verdict import judge_run
 from layerscope._logs.kinds import classify, is_inserted
+from layerscope._measure.advice import find_traits
 from layerscope._records import Kernel, Latency, Roofline, Run
 from tests.analysis.parts import Net, conv_row, ncnn_log, rknn1_log, rknn2_log, row, rules
 
@@ -25,7 +26,11 @@ def kernel(op, us, **more):
 
 def found_in(runtime, *kernels, **fields):
     return collect_findings(
-        RunContext(Run("net", runtime, kernels=mark_activations(kernels, None), **fields), 0)
+        RunContext(
+            Run("net", runtime, kernels=mark_activations(kernels, None), **fields),
+            find_traits(runtime),
+            0,
+        )
     )
 
 
@@ -217,9 +222,9 @@ KERNELS = st.builds(
 def test_findings_are_ranked_and_never_promise_more_than_there_is(kernels, runtime, total, cut):
     run = Run("net", runtime, precision="float16", reported_total_us=total, partial=cut)
     run = replace(run, kernels=mark_activations(kernels, None))
-    found = collect_findings(RunContext(run, 0, chip=find_chip("rk3588")))
+    found = collect_findings(RunContext(run, find_traits(runtime), 0, chip=find_chip("rk3588")))
     savings = [finding.max_saving_us or 0 for finding in found]
-    assert savings == sorted(savings, reverse=True) and verdict(run, found)
+    assert savings == sorted(savings, reverse=True) and judge_run(run, found).message
     assert all(0 <= saving <= (total or run.kernel_sum_us or 0) for saving in savings)
 
 

@@ -183,6 +183,6 @@ def test_a_failed_probe_costs_only_the_roofline(tmp_path, monkeypatch):
     def fail(*arguments):
         raise RunError("no room")
 
-    monkeypatch.setattr(peaks, "measured_chip", fail)
+    monkeypatch.setattr(peaks, "measure_peaks", fail)
     run = layerscope.profile(products(tmp_path / "m.onnx"), threads=1, runs=3).runs[0]
     assert (run.error, run.roofline) == (None, None) and "no room" in run.notes[-1]

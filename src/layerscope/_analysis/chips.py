@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from layerscope._base.errors import LayerscopeError, describe
 from layerscope._base.files import PathLike, check_input_file
@@ -23,7 +23,7 @@ _EXAMPLE = 'Write it like:\n[my-chip]\nunit = "NPU"\ntops = { int8 = 4, fp16 = 1
 
 
 class Chip(NamedTuple):
-    """The rates are those of all `cores` together; one multiply-accumulate is two operations.
+    """A chip's peak rates, for all `cores` together. One multiply-accumulate is two operations.
 
     `align` holds the multiples of input and output channels that a precision computes in.
     """
@@ -53,13 +53,13 @@ def parse_precision(text: str | None) -> str | None:
 
 
 def lookup_chip(name: str) -> Chip | None:
-    """Case and punctuation don't matter. The user's table comes first."""
+    """Find a chip in the user's table or ours, ignoring case and punctuation."""
     return next((chip for chip in list_chips() if _key(name) in _keys(chip)), None)
 
 
 def list_chips() -> list[Chip]:
     own = os.environ.get(USER_TABLE)
-    return [*(_read(own) if own else ()), *_read(Path(__file__).with_suffix(".toml"))]
+    return [*(_read_table(own) if own else ()), *_read_table(Path(__file__).with_suffix(".toml"))]
 
 
 def find_chip(name: PathLike) -> Chip:
@@ -73,7 +73,7 @@ def find_chip(name: PathLike) -> Chip:
             f"No chip is called '{text}'. Use one of {names}; or put your chip's rates in a "
             f"TOML file and give its path. {_EXAMPLE}"
         )
-    chips = _read(text)
+    chips = _read_table(text)
     if len(chips) != 1:
         raise LayerscopeError(
             f"{text} holds {len(chips)} chips, and --chip takes a file with one. For a table of "
@@ -90,31 +90,31 @@ def _keys(chip: Chip) -> set[str]:
     return {_key(name) for name in (chip.name, *chip.aliases)}
 
 
-def _read(path: PathLike) -> list[Chip]:
+def _read_table(path: PathLike) -> list[Chip]:
     import tomllib
 
     file = check_input_file(path, "chip table", max_bytes=MAX_TABLE_BYTES)
     try:
         table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-        return [_chip(name, entry, file) for name, entry in table.items()]
+        return [_parse_chip(name, entry, file) for name, entry in table.items()]
     except (ValueError, RecursionError) as error:
         cause = describe(error).partition(": ")[2]
         raise LayerscopeError(f"Can't read the chip table {file}: {cause}. {_EXAMPLE}") from error
 
 
-def _is_rate(value: Any) -> bool:
-    return type(value) in (int, float) and 1e-9 <= value < 1e9
+def _is_rate(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 1e-9 <= value < 1e9
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> bool:
     return type(value) is int and 0 < value < 10**6
 
 
-def _is_pair(value: Any) -> bool:
+def _is_pair(value: object) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(map(_is_count, value))
 
 
-def _by_precision(valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def _by_precision(valid: Callable[[object], bool]) -> Callable[[object], bool]:
     return lambda table: (
         isinstance(table, dict)
         and all(map(as_precision, table))
@@ -122,7 +122,7 @@ def _by_precision(valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
     )
 
 
-_FIELDS: Mapping[str, tuple[Callable[[Any], bool], str]] = {
+_FIELDS: Mapping[str, tuple[Callable[[object], bool], str]] = {
     "unit": (lambda value: value in ("NPU", "GPU", "CPU"), '"NPU", "GPU" or "CPU"'),
     "tops": (_by_precision(_is_rate), "a positive number of TOPS for each precision"),
     "gb_per_s": (_is_rate, "a positive number"),
@@ -133,7 +133,7 @@ _FIELDS: Mapping[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def _chip(name: str, entry: Any, file: Path) -> Chip:
+def _parse_chip(name: str, entry: object, file: Path) -> Chip:
     if not isinstance(entry, dict):
         raise ValueError(f"{name} stands outside any [chip]")
     for key, value in entry.items():

@@ -1,4 +1,4 @@
-"""What kernels say of themselves, beyond their times: costs, limits and split activations."""
+"""What a run's kernels show besides their times: costs, bounds and split activations."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,22 +6,23 @@ from dataclasses import replace
 from itertools import pairwise
 from math import prod
 
+from layerscope._analysis.adjacency import Adjacency
 from layerscope._analysis.chips import as_precision
 from layerscope._analysis.cost import cost
-from layerscope._analysis.patterns import Links, split_activations
-from layerscope._records import CONTRACTIONS, Graph, Kernel, Run
+from layerscope._analysis.patterns import find_split_activations
+from layerscope._records import CONTRACTIONS, Graph, Kernel, Run, Traits
 
 NEARLY_ALL = 0.95
 
 
-def add_logged_costs(run: Run) -> Run:
-    """RKNN's rows list their weights' shapes, which give MACs, and say what limits them."""
-    if not run.runtime.startswith("rknn"):
+def add_logged_costs(run: Run, traits: Traits) -> Run:
+    """Add the MACs and the bounds that the shapes and cycles in RKNN's rows give."""
+    if not traits.rockchip_npu:
         return run
-    return replace(run, kernels=tuple(_with_limit(_with_macs(k)) for k in run.kernels))
+    return replace(run, kernels=tuple(_with_bound(_with_macs(k)) for k in run.kernels))
 
 
-def channels(kernel: Kernel) -> tuple[int, int] | None:
+def dense_channels(kernel: Kernel) -> tuple[int, int] | None:
     """Input and output channels of a dense convolution that lists its weight."""
     if kernel.kind != "convolution" or _is_transposed(kernel) or len(kernel.input_shapes) < 2:
         return None
@@ -37,7 +38,7 @@ def _is_transposed(kernel: Kernel) -> bool:
 
 
 def _with_macs(kernel: Kernel) -> Kernel:
-    """Each weight meets each output position once; each input position, if transposed."""
+    """Count a MAC for each weight and output position (input position, if transposed)."""
     if kernel.kind != "convolution" or len(kernel.input_shapes) < 2 or not kernel.output_shapes:
         return kernel
     weight = kernel.input_shapes[1]
@@ -48,24 +49,24 @@ def _with_macs(kernel: Kernel) -> Kernel:
     return replace(kernel, macs=macs, flops=2 * macs)
 
 
-def _with_limit(kernel: Kernel) -> Kernel:
-    ddr, npu = figure(kernel, "ddr_cycles"), figure(kernel, "npu_cycles")
+def _with_bound(kernel: Kernel) -> Kernel:
+    ddr, npu = numeric_detail(kernel, "ddr_cycles"), numeric_detail(kernel, "npu_cycles")
     if not (ddr or npu):
         return kernel
-    bound, usage = "memory" if ddr > npu else "compute", figure(kernel, "mac_usage")
+    bound, usage = "memory" if ddr > npu else "compute", numeric_detail(kernel, "mac_usage")
     return replace(kernel, bound=bound, efficiency=min(usage / 100, 1.0) or None)
 
 
-def figure(kernel: Kernel, detail: str) -> float:
-    """A number among a row's further columns; 0 where there is none."""
+def numeric_detail(kernel: Kernel, detail: str) -> float:
+    """A number from a row's extra columns, or 0 if there is none."""
     value = kernel.details.get(detail)
     return 0.0 if value is None or isinstance(value, str) else value
 
 
 def sum_kernel_macs(run: Run) -> int | None:
-    """The model's MACs, where the rows are whole and nearly all products have theirs."""
-    products = [kernel for kernel in run.kernels if kernel.kind in CONTRACTIONS]
-    weights = [(kernel.time_us or kernel.cycles or 0, kernel.macs or 0) for kernel in products]
+    """The model's MACs, if no row is missing and nearly all contractions have theirs."""
+    contractions = [kernel for kernel in run.kernels if kernel.kind in CONTRACTIONS]
+    weights = [(kernel.time_us or kernel.cycles or 0, kernel.macs or 0) for kernel in contractions]
     known = sum(weight for weight, macs in weights if macs)
     if run.partial or not known or known < NEARLY_ALL * sum(weight for weight, _ in weights):
         return None
@@ -73,34 +74,34 @@ def sum_kernel_macs(run: Run) -> int | None:
 
 
 def mark_activations(kernels: Sequence[Kernel], graph: Graph | None) -> tuple[Kernel, ...]:
-    """Marks the kernels that are the parts of a Mish or a SiLU, by the graph or by their order."""
-    functions = dict(_in_sequence(kernels))
+    """Mark the kernels that are parts of a Mish or a SiLU, by the graph or by their order."""
+    functions = dict(_find_activation_chains(kernels))
     if graph:
         by_operator = defaultdict(list)
-        for number, kernel in enumerate(kernels):
+        for index, kernel in enumerate(kernels):
             if kernel.operators:
-                functions.pop(number, None)
-                by_operator[kernel.operators[0]].append(number)
-        for function, places in split_activations(Links(graph)):
-            functions |= {number: function for place in places for number in by_operator[place]}
+                functions.pop(index, None)
+                by_operator[kernel.operators[0]].append(index)
+        for function, parts in find_split_activations(Adjacency(graph)):
+            functions |= {index: function for part in parts for index in by_operator[part]}
     return tuple(
-        replace(kernel, kind="activation", function=functions[number])
-        if number in functions and kernel.kind in ("activation", "elementwise")
+        replace(kernel, kind="activation", function=functions[index])
+        if index in functions and kernel.kind in ("activation", "elementwise")
         else kernel
-        for number, kernel in enumerate(kernels)
+        for index, kernel in enumerate(kernels)
     )
 
 
-def _in_sequence(kernels: Sequence[Kernel]) -> Iterator[tuple[int, str]]:
-    numbers = [n for n, k in enumerate(kernels) if not k.inserted and k.op != "Split"]
-    steps = [_step(kernels[number]) for number in numbers]
-    for end in (at + 1 for at, step in enumerate(steps) if step == "mul"):
+def _find_activation_chains(kernels: Sequence[Kernel]) -> Iterator[tuple[int, str]]:
+    indices = [n for n, k in enumerate(kernels) if not k.inserted and k.op != "Split"]
+    steps = [_step_name(kernels[index]) for index in indices]
+    for end in (position + 1 for position, step in enumerate(steps) if step == "mul"):
         for function, chain in _CHAINS:
-            parts = numbers[max(end - len(chain), 0) : end]
+            parts = indices[max(end - len(chain), 0) : end]
             if steps[max(end - len(chain), 0) : end] == chain and (
-                function == "mish" or _gates_itself(*(kernels[number] for number in parts))
+                function == "mish" or _is_self_gated(*(kernels[index] for index in parts))
             ):
-                yield from ((number, function) for number in parts)
+                yield from ((index, function) for index in parts)
 
 
 _CHAINS = (
@@ -110,8 +111,8 @@ _CHAINS = (
 )
 
 
-def _step(kernel: Kernel) -> str:
-    """ncnn and MNN call every product BinaryOp."""
+def _step_name(kernel: Kernel) -> str:
+    """The kernel's name in `_CHAINS`. ncnn and MNN call every multiplication BinaryOp."""
     op = kernel.name if kernel.op in (None, "unknown") else kernel.op or ""
     op = op.lower().removeprefix("aten::").removeprefix("aten.")
     if kernel.function or kernel.kind != "elementwise":
@@ -119,14 +120,14 @@ def _step(kernel: Kernel) -> str:
     return "mul" if "mul" in op or op == "binaryop" else op
 
 
-def _gates_itself(sigmoid: Kernel, product: Kernel) -> bool:
-    """A squeeze-and-excitation gate is a sigmoid and a product too, but of a smaller shape."""
+def _is_self_gated(sigmoid: Kernel, product: Kernel) -> bool:
+    """Tell a SiLU from a squeeze-and-excitation gate, whose sigmoid has a smaller shape."""
     shapes = {*sigmoid.output_shapes, *product.input_shapes, *product.output_shapes}
     return bool(sigmoid.output_shapes) and len(product.input_shapes) == 2 and len(shapes) == 1
 
 
 def kernels_from_graph(graph: Graph) -> tuple[Kernel, ...]:
-    """A kernel for each operator, with no time: what is known of a model before it runs."""
+    """Make an untimed kernel for each operator, for a model that has not run."""
     return tuple(
         Kernel(
             op.name,
@@ -135,15 +136,15 @@ def kernels_from_graph(graph: Graph) -> tuple[Kernel, ...]:
             None,
             layers=(op.path,),
             function=op.attrs.get("function"),
-            operators=(place,),
+            operators=(index,),
             macs=found.macs if (found := cost(op)) else None,
         )
-        for place, op in enumerate(graph.ops)
+        for index, op in enumerate(graph.ops)
     )
 
 
 def weights_precision(graph: Graph) -> str:
-    """That of most of the parameters."""
+    """The precision of most of the parameters."""
     elements: Counter[str] = Counter()
     for weight in graph.weights:
         elements[as_precision(weight.dtype) or "float32"] += prod(weight.shape)
@@ -151,6 +152,6 @@ def weights_precision(graph: Graph) -> str:
 
 
 def find_output_reshapes(kernels: Sequence[Kernel]) -> set[int]:
-    """RKNN 2 gives each output its shape back on the CPU, which is no fall-back."""
+    """Find the CPU kernels with which RKNN 2 reshapes each output. They are no fall-back."""
     pairs = enumerate(pairwise(kernel.op for kernel in kernels))
-    return {number for number, ops in pairs if ops == ("Reshape", "OutputOperator")}
+    return {index for index, ops in pairs if ops == ("Reshape", "OutputOperator")}

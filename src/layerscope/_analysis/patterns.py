@@ -1,44 +1,30 @@
-"""Finds the shapes in a graph that advice is about. Each yields places in `Graph.ops`."""
+"""Finds the subgraphs that findings are about, as indices in `Graph.ops`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from layerscope._records import Graph, Op
+from layerscope._analysis.adjacency import Adjacency, activation_inputs
+from layerscope._records import Op
 
 LARGE_POOL = 7
 _SLICES = ("slice", "gather", "getitem")
 
 
-class Links:
-    """Which operator makes each operand. An in-place result is a new tensor, so each has one."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.ops = graph.ops
-        self.maker = {t.name: place for place, op in enumerate(graph.ops) for t in op.outputs}
-        self.users: dict[str, list[int]] = defaultdict(list)
-        for place, op in enumerate(graph.ops):
-            for name in operands(op):
-                self.users[name].append(place)
-
-    def chain(self, name: str, *steps: str) -> tuple[list[int], str] | None:
-        """The operators that make `name` by these steps, the last first, and their input."""
-        places = []
-        for step in steps:
-            place = self.maker.get(name)
-            if place is None or step_of(self.ops[place]) != step:
-                return None
-            if len(inputs := operands(self.ops[place])) != 1:
-                return None
-            places.append(place)
-            name = inputs[0]
-        return places, name
+def _match_chain(graph: Adjacency, name: str, *steps: str) -> tuple[list[int], str] | None:
+    """Follow these unary operators upstream from a tensor. Return them and their input."""
+    indices = []
+    for step in steps:
+        index = graph.producer.get(name)
+        if index is None or _short_name(graph.ops[index]) != step:
+            return None
+        if len(inputs := activation_inputs(graph.ops[index])) != 1:
+            return None
+        indices.append(index)
+        name = inputs[0]
+    return indices, name
 
 
-def operands(op: Op) -> list[str]:
-    return [tensor.name for tensor in op.inputs if tensor.role == "activation"]
-
-
-def step_of(op: Op) -> str:
+def _short_name(op: Op) -> str:
     """An activation's function, or else the bare name: "aten.mul_.Tensor" and "Mul" are "mul"."""
     if "function" in op.attrs:
         return str(op.attrs["function"])
@@ -55,70 +41,73 @@ _GATES = (
 )
 
 
-def split_activations(links: Links) -> Iterator[tuple[str, list[int]]]:
-    """Each x * gate(x) that is a Mish or a SiLU, with its function; the product comes last."""
-    for place, op in enumerate(links.ops):
-        names = operands(op)
-        if op.kind != "elementwise" or len(names) != 2 or step_of(op) != "mul":
+def find_split_activations(graph: Adjacency) -> Iterator[tuple[str, list[int]]]:
+    """Yield the function and the operators of each Mish or SiLU written as x * gate(x)."""
+    for index, op in enumerate(graph.ops):
+        names = activation_inputs(op)
+        if op.kind != "elementwise" or len(names) != 2 or _short_name(op) != "mul":
             continue
         for function, steps in _GATES:
             for x, gate in (names, names[::-1]):
-                if (found := links.chain(gate, *steps)) and found[1] == x:
-                    yield function, [*reversed(found[0]), place]
+                if (found := _match_chain(graph, gate, *steps)) and found[1] == x:
+                    yield function, [*reversed(found[0]), index]
 
 
-def foldable_batchnorms(links: Links) -> Iterator[int]:
-    """Those that are the only user of a convolution's or a dense layer's result."""
-    for place, op in enumerate(links.ops):
-        if op.attrs.get("statistics") == "stored" and (names := operands(op)):
-            maker = links.maker.get(names[0])
-            if maker is None or links.ops[maker].kind not in ("convolution", "matmul"):
+def find_foldable_batchnorms(graph: Adjacency) -> Iterator[int]:
+    """Yield each BatchNorm that is the only consumer of a convolution or a dense layer."""
+    for index, op in enumerate(graph.ops):
+        if op.attrs.get("statistics") == "stored" and (names := activation_inputs(op)):
+            producer = graph.producer.get(names[0])
+            if producer is None or graph.ops[producer].kind not in ("convolution", "matmul"):
                 continue
-            if links.users[names[0]] == [place] and len(operands(links.ops[maker])) == 1:
-                yield place
+            if (
+                graph.consumers[names[0]] == [index]
+                and len(activation_inputs(graph.ops[producer])) == 1
+            ):
+                yield index
 
 
-def large_pool_groups(links: Links) -> Iterator[list[int]]:
-    """Stride-1 max-pools of one tensor, smallest first, of which at least one is large."""
+def find_large_pools(graph: Adjacency) -> Iterator[list[int]]:
+    """Yield the stride-1 max-pools of a tensor, smallest first, if one of them is large."""
     groups = defaultdict(list)
-    for place, op in enumerate(links.ops):
+    for index, op in enumerate(graph.ops):
         attrs = op.attrs
         windowed = op.kind == "pooling" and attrs.get("mode") == "max" and "kernel" in attrs
         if windowed and max(attrs.get("stride") or (1,)) == 1 and op.outputs[0].shape:
-            groups[op.inputs[0].name].append(place)
-    for places in groups.values():
-        places.sort(key=lambda place: window(links.ops[place]))
-        last = links.ops[places[-1]]
-        if window(last) >= LARGE_POOL and last.outputs[0].shape == last.inputs[0].shape:
-            yield places
+            groups[op.inputs[0].name].append(index)
+    for indices in groups.values():
+        indices.sort(key=lambda index: window_size(graph.ops[index]))
+        last = graph.ops[indices[-1]]
+        if window_size(last) >= LARGE_POOL and last.outputs[0].shape == last.inputs[0].shape:
+            yield indices
 
 
-def window(op: Op) -> int:
+def window_size(op: Op) -> int:
     return int(max(op.attrs["kernel"]))
 
 
-def focus_layers(links: Links) -> Iterator[tuple[list[int], int]]:
-    """Four strided slices of one tensor and their concat, with the convolution that follows."""
-    for place, op in enumerate(links.ops):
-        if step_of(op) not in ("concat", "cat") or len(operands(op)) != 4:
+def find_focus_layers(graph: Adjacency) -> Iterator[tuple[list[int], int]]:
+    """Yield four strided slices of a tensor and their concat, and the convolution after them."""
+    for index, op in enumerate(graph.ops):
+        if _short_name(op) not in ("concat", "cat") or len(activation_inputs(op)) != 4:
             continue
-        traced = [_sliced_from(name, links) for name in operands(op)]
-        users = links.users[op.outputs[0].name]
-        slices = sorted({one for places, _ in traced for one in places})
-        if len({start for _, start in traced}) != 1 or not slices or len(users) != 1:
+        traced = [_trace_slices(name, graph) for name in activation_inputs(op)]
+        consumers = graph.consumers[op.outputs[0].name]
+        slices = sorted({index for indices, _ in traced for index in indices})
+        if len({start for _, start in traced}) != 1 or not slices or len(consumers) != 1:
             continue
-        before, after = links.ops[slices[0]].inputs[0].shape, op.outputs[0].shape
+        before, after = graph.ops[slices[0]].inputs[0].shape, op.outputs[0].shape
         halved = before and after and len(after) == 4 and before[2] == 2 * after[2]
-        if halved and links.ops[users[0]].kind == "convolution":
-            yield [*slices, place], users[0]
+        if halved and graph.ops[consumers[0]].kind == "convolution":
+            yield [*slices, index], consumers[0]
 
 
-def _sliced_from(name: str, links: Links) -> tuple[list[int], str]:
-    places = []
-    while (place := links.maker.get(name)) is not None:
-        op = links.ops[place]
-        if not (operands(op) and any(word in step_of(op) for word in _SLICES)):
+def _trace_slices(name: str, graph: Adjacency) -> tuple[list[int], str]:
+    indices = []
+    while (index := graph.producer.get(name)) is not None:
+        op = graph.ops[index]
+        if not (activation_inputs(op) and any(word in _short_name(op) for word in _SLICES)):
             break
-        places.append(place)
-        name = operands(op)[0]
-    return places, name
+        indices.append(index)
+        name = activation_inputs(op)[0]
+    return indices, name

@@ -28,13 +28,13 @@ _SLOW_ARITHMETIC = frozenset({"activation", "softmax", "pooling", "normalization
 
 
 class Work(NamedTuple):
-    """What no schedule can avoid. `tensors` must cross the memory bus: weights, inputs, outputs."""
+    """The work that no schedule can avoid. `tensors` must cross the memory bus."""
 
     macs: int | None = None
     tensors: tuple[Tensor, ...] = ()
 
     def nbytes(self, precision: str | None) -> int:
-        """At `precision`, for tensors that are stored wider than that."""
+        """The bytes of the tensors, with none stored wider than `precision`."""
         most = DTYPE_BITS.get(precision or "", 64)
         bits = (
             min(DTYPE_BITS.get(t.dtype or "", 0), most) * (t.elements or 0) for t in self.tensors
@@ -43,10 +43,12 @@ class Work(NamedTuple):
 
 
 def count_work(graph: Graph) -> Work:
-    """Activations may stay on the chip, and a look-up reads little of its table: neither counts."""
-    products = [op for op in graph.ops if op.kind in CONTRACTIONS]
-    weights = {t.base or t.name: t for op in products for t in op.inputs if t.role != "activation"}
-    macs = sum(one.macs for one in map(cost, graph.ops) if one)
+    """Count MACs, weights, inputs and outputs. Activations may stay on the chip, so don't count."""
+    contractions = [op for op in graph.ops if op.kind in CONTRACTIONS]
+    weights = {
+        t.base or t.name: t for op in contractions for t in op.inputs if t.role != "activation"
+    }
+    macs = sum(found.macs for found in map(cost, graph.ops) if found)
     return Work(macs, (*weights.values(), *graph.inputs, *graph.outputs))
 
 
@@ -63,7 +65,7 @@ def build_roofline(chip: Chip, precision: str | None, work: Work) -> Roofline:
     elif work.macs is None:
         doubt = "the model's MACs are not known"
     elif not work.macs:
-        doubt = "the model has no convolutions or matrix products for the peak rate to bound"
+        doubt = "the model has no convolutions or matrix multiplications for the peak rate to bound"
     shortest = times[limit] if limit else None
     return Roofline(
         chip.name,
@@ -95,14 +97,14 @@ def fastest_us(run: Run) -> float | None:
 
 
 def whole_us(run: Run) -> float | None:
-    """The time of one inference; the sum of the rows where nothing else says, if none is cut."""
+    """The time of one inference. If none is stated, the sum of the rows of a complete log."""
     if run.total_us or run.partial:
         return run.total_us or None
     return run.kernel_sum_us or sum(total.time_us for total in run.op_totals) or None
 
 
 def raise_peaks_to_run(chip: Chip, precision: str, work: Work, run: Run) -> tuple[Chip, list[str]]:
-    """A measured peak is only the best rate seen so far, so a faster run replaces it."""
+    """Raise measured peaks to the rates of a faster run, and return notes that say so."""
     shortest, notes = fastest_us(run), []
     if not shortest:
         return chip, []
@@ -125,14 +127,14 @@ def raise_peaks_to_run(chip: Chip, precision: str, work: Work, run: Run) -> tupl
 
 
 def _kernel_rates(kernels: Iterable[Kernel]) -> list[float]:
-    """A short kernel's time is too coarse to make a peak of."""
+    """The FLOP/s of the kernels that are long enough to be timed exactly."""
     return [2e6 * k.macs / k.time_us for k in kernels if k.macs and k.time_us and k.time_us >= 100]
 
 
 def apply_roofline(run: Run, roofline: Roofline) -> Run:
-    """The run with its distance from the bound, and with what limits each kernel.
+    """Add the run's distance from the bound, and what limits each kernel.
 
-    A bound that the run beat is no bound: the chip, the precision or the MACs are wrong.
+    If the run beat the bound, the chip, the precision or the MACs are wrong, and it is dropped.
     """
     shortest, seen, whole = roofline.min_latency_us, fastest_us(run), whole_us(run)
     if shortest and seen and shortest > seen * (1 + 1e-9):
@@ -149,16 +151,16 @@ def apply_roofline(run: Run, roofline: Roofline) -> Run:
     elif not whole:
         roofline = replace(roofline, doubt="there is no time for the whole model")
     return replace(
-        run, roofline=roofline, kernels=tuple(_limited(k, roofline) for k in run.kernels)
+        run, roofline=roofline, kernels=tuple(_with_bound(k, roofline) for k in run.kernels)
     )
 
 
-def _limited(kernel: Kernel, roofline: Roofline) -> Kernel:
-    """Efficiency stops at 1: data that is already in a cache beats the memory's bandwidth."""
+def _with_bound(kernel: Kernel, roofline: Roofline) -> Kernel:
+    """Add a kernel's bound and efficiency, which stops at 1 as a cache can beat the memory."""
     if kernel.time_us is None or kernel.efficiency:  # the log's own figure stands
         return kernel
     compute, bandwidth = roofline.peak_flops_per_s, roofline.peak_bytes_per_s
-    nbytes, time_us = _bytes(kernel), kernel.time_us or inf
+    nbytes, time_us = _bytes_moved(kernel), kernel.time_us or inf
     by_compute = _time_us(2 * (kernel.macs or 0), compute) / time_us
     by_memory = _time_us(nbytes, bandwidth) / time_us
     efficiency = min(max(by_compute, by_memory), 1.0)
@@ -173,8 +175,8 @@ def _limited(kernel: Kernel, roofline: Roofline) -> Kernel:
     return replace(kernel, bound=bound, efficiency=efficiency or None)
 
 
-def _bytes(kernel: Kernel) -> int | None:
-    """A copy that the runtime added is on no layer, but its shapes say what it moves."""
+def _bytes_moved(kernel: Kernel) -> int | None:
+    """The bytes that a kernel moves. For a copy that the runtime added, its shapes tell."""
     if kernel.bytes_moved is not None or kernel.kind not in ("copy", "view"):
         return kernel.bytes_moved
     if kernel.kind == "view":

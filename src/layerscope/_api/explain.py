@@ -10,16 +10,12 @@ from layerscope._api.report import Report
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._logs import read_log
-from layerscope._measure.advice import add_findings, parse_chip
+from layerscope._measure.advice import add_findings, find_traits, parse_chip
 from layerscope._records import Graph, Run, View
 from layerscope._render.rows import check_view
 from layerscope._request import ModelOptions, Source
 
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9, "t": 10**12}
-_RKNN1_PRECISION = (
-    " The precision can matter most: RK1808 and RK3399Pro compute 30 times as slowly in fp16, "
-    "which is how they run a model that was not quantised."
-)
 
 
 def explain(
@@ -100,7 +96,9 @@ def _match_model(report: Report, graph: Graph, precision: str | None) -> Report:
             stated = replace(
                 run, model=log_name, precision=parse_precision(precision) or run.precision
             )
-            return replace(match_log_rows(add_logged_costs(stated), graph), precision=run.precision)
+            traits = find_traits(run.runtime)
+            matched = match_log_rows(add_logged_costs(stated, traits), graph, traits)
+            return replace(matched, precision=run.precision)
         if several and _stem(run.model) != _stem(graph.name):
             return run
         note = f"The log has no rows to match, so it is assumed to be of {graph.name}."
@@ -133,8 +131,8 @@ def _ask_for_flags(report: Report, macs: int | None) -> list[str]:
     if not (flags := [flag for flag, lacking in wanted.items() if lacking]):
         return []
     other_chip = run.roofline and run.roofline.chip not in ("rk1808", "rk3399pro")
-    why = _RKNN1_PRECISION if run.runtime == "rknn1" and not (run.precision or other_chip) else ""
+    why = "" if run.precision or other_chip else find_traits(run.runtime).precision_hint
     rate = rate_text(2e6 * macs / whole, run.precision) if macs and whole else None
     ask = f"The model runs at {rate}. To compare that" if rate else "To compare this time"
     listed = " and ".join(filter(None, (", ".join(flags[:-1]), flags[-1])))
-    return [f"{ask} with the fastest possible, add {listed}.{why}"]
+    return [f"{ask} with the fastest possible, add {listed}. {why}".strip()]

@@ -27,14 +27,48 @@ from layerscope._api.report import Report
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
-from layerscope._records import Finding, Graph, Roofline, Run
+from layerscope._logs import find_tool_traits
+from layerscope._records import Advice, Finding, Graph, Roofline, Run, Traits
 from layerscope._request import Loaded, Source, Target
 
-_WITHOUT_NPU = ("ncnn", "speed_benchmark_torch")
+_TRAITS = {
+    "torch": Traits(
+        eager=True,
+        advice=(
+            Advice(
+                "unfused-batchnorm",
+                "Fold each into the weights of the layer before it, with "
+                "torch.nn.utils.fuse_conv_bn_eval or by exporting the model.",
+            ),
+        ),
+    ),
+    "onnxruntime": Traits(slow_softplus=True),
+    "executorch": Traits(portable_kernels=True, in_file_order=True),
+    "ncnn": Traits(
+        cpu_by_default=True,
+        in_file_order=True,
+        prints_no_total=True,
+        advice=(
+            Advice(
+                "unfused-batchnorm",
+                "Fold each into the weights of the convolution before it, with ncnnoptimize.",
+            ),
+        ),
+    ),
+    "litert": Traits(
+        in_file_order=True, advice=(Advice("cpu-fallback", source="TensorFlow Lite GPU guide"),)
+    ),
+    "rknn": Traits(rockchip_npu=True),
+}
+
+
+def find_traits(runtime: str) -> Traits:
+    """The traits of a runtime, or of a tool that is known only from its logs."""
+    return _TRAITS.get(runtime) or find_tool_traits(runtime)
 
 
 def parse_chip(chip: PathLike | None, precision: str | None) -> Chip | None:
-    """The chip that `--chip` names, or None; checked before any long work."""
+    """Check the chip and the precision before any long work, and return the chip, if any."""
     parse_precision(precision)
     return None if chip is None else find_chip(chip)
 
@@ -49,7 +83,7 @@ def add_findings(
     macs: int | None = None,
     target: Target | None = None,
 ) -> Report:
-    """The report with rooflines and findings. `graph` is that of its first model.
+    """Add rooflines, findings and verdicts to a report. `graph` is that of its first model.
 
     `macs` stands in for a graph. `target` is where the runs were made, for measuring its peaks.
     """
@@ -57,45 +91,49 @@ def add_findings(
     logged = report.command == "explain"
     runs: list[Run] = []
     found: list[Finding] = []
-    for number, run in enumerate(report.runs):
+    for index, run in enumerate(report.runs):
         own = graph if graph and graph.name == run.model else None
         if run.error:
             runs.append(run)
             continue
-        run = add_logged_costs(run)
+        traits = find_traits(run.runtime)
+        run = add_logged_costs(run, traits)
         run = replace(run, kernels=mark_activations(run.kernels, own))
         work = count_work(own) if own else Work(sum_kernel_macs(run))
         work = work._replace(macs=macs or work.macs)
         peaks = chip or (lookup_chip(name) if (name := run.environment.get("chip")) else None)
-        if logged and peaks and (doubt := _other_unit(run, peaks)):
-            bounded = _on_listed_chip(replace(run, kernels=()), peaks, precision, work).roofline
+        if logged and peaks and (doubt := _unit_mismatch(run, peaks, traits)):
+            bounded = _add_listed_roofline(
+                replace(run, kernels=()), peaks, precision, work
+            ).roofline
             roofline = bounded and replace(bounded, distance=None, doubt=doubt)
-            run = replace(_on_listed_chip(run, None, precision, work), roofline=roofline)
+            run = replace(_add_listed_roofline(run, None, precision, work), roofline=roofline)
             peaks = None
-        elif logged or run.runtime == "rknn" or (peaks and _runs_on(run, peaks)):
-            run = _on_listed_chip(run, peaks, precision, work)
+        elif logged or traits.rockchip_npu or (peaks and _runs_on(run, peaks)):
+            run = _add_listed_roofline(run, peaks, precision, work)
         else:
-            run, peaks = _on_measured_device(run, target, work), None
+            run, peaks = _add_measured_roofline(run, target, work), None
+        matched = own if any(kernel.operators for kernel in run.kernels) else None
+        findings = collect_findings(RunContext(run, traits, index, matched, peaks, optimize))
         runs.append(run)
-        joined = own if any(kernel.operators for kernel in run.kernels) else None
-        found += collect_findings(RunContext(run, number, joined, peaks, optimize))
+        found += findings
     report = replace(report, runs=tuple(runs), findings=tuple(found))
     unused = chip and not any(run.roofline and run.roofline.chip == chip.name for run in runs)
     if chip and graph and unused and not logged:
-        report = _with_forecast(report, graph, chip, precision, optimize)
+        report = _add_untimed_findings(report, graph, chip, precision, optimize)
     return report
 
 
 def _runs_on(run: Run, chip: Chip) -> bool:
-    """A run on this machine's CPU says nothing of an NPU that it was not made on."""
+    """Whether a measured run used the chip's kind of unit. A CPU run says nothing of an NPU."""
     device = run.device or "cpu"
     return chip.unit == ("GPU" if device.startswith("cuda") else "CPU")
 
 
-def _other_unit(run: Run, chip: Chip) -> str | None:
-    """A board's name is easily given for a log of its CPU, but the rates are those of one unit."""
+def _unit_mismatch(run: Run, chip: Chip, traits: Traits) -> str | None:
+    """Explain it if a log ran on another unit of the board than the one whose rates are known."""
     units = {(run.device or "").upper(), *(kernel.unit or "" for kernel in run.kernels)} - {""}
-    if chip.unit == "NPU" and run.runtime in _WITHOUT_NPU:
+    if chip.unit == "NPU" and traits.cpu_by_default:
         units = units or {"CPU"}
     used = max(units & {"GPU", "NPU"} or units - {"CPU"} or units, default=None)
     if used == chip.unit or used not in ("CPU", "GPU", "NPU"):
@@ -106,7 +144,7 @@ def _other_unit(run: Run, chip: Chip) -> str | None:
     )
 
 
-def _on_listed_chip(run: Run, chip: Chip | None, precision: str | None, work: Work) -> Run:
+def _add_listed_roofline(run: Run, chip: Chip | None, precision: str | None, work: Work) -> Run:
     stated = as_precision(run.precision)
     if precision and stated and precision != stated:
         warning = f"The run says {stated}, but --precision says {precision}, which is used."
@@ -114,7 +152,7 @@ def _on_listed_chip(run: Run, chip: Chip | None, precision: str | None, work: Wo
     run = replace(run, precision=precision or run.precision)
     if chip is None:
         return run
-    precision, notes = _computed_in(chip, precision or stated)
+    precision, notes = _rate_precision(chip, precision or stated)
     roofline = _listed_roofline(chip, precision, work, notes)
     if run.precision is None:
         bounded = apply_roofline(replace(run, kernels=()), roofline).roofline or roofline
@@ -123,7 +161,7 @@ def _on_listed_chip(run: Run, chip: Chip | None, precision: str | None, work: Wo
     return apply_roofline(replace(run, precision=precision if notes else run.precision), roofline)
 
 
-def _computed_in(chip: Chip, precision: str | None) -> tuple[str | None, list[str]]:
+def _rate_precision(chip: Chip, precision: str | None) -> tuple[str | None, list[str]]:
     """The precision whose rate applies, and a note where it is not the one given."""
     rates = chip.flops_per_s
     if precision is None and rates:
@@ -143,7 +181,7 @@ def _listed_roofline(chip: Chip, precision: str | None, work: Work, notes: list[
     return replace(build_roofline(chip, precision, work), notes=tuple(notes))
 
 
-def _on_measured_device(run: Run, target: Target | None, work: Work) -> Run:
+def _add_measured_roofline(run: Run, target: Target | None, work: Work) -> Run:
     from layerscope._measure.peaks import measure_peaks
 
     if work.macs is None:
@@ -158,24 +196,24 @@ def _on_measured_device(run: Run, target: Target | None, work: Work) -> Run:
     return apply_roofline(run, replace(build_roofline(chip, precision, work), notes=tuple(notes)))
 
 
-def _with_forecast(
+def _add_untimed_findings(
     report: Report, graph: Graph, chip: Chip, precision: str | None, optimize: str | None
 ) -> Report:
-    """For a model that has not run on the chip: its bound, and what its graph alone shows."""
-    chosen, notes = _computed_in(chip, precision or weights_precision(graph))
+    """Add the bound and the findings of a model that has not run on the chip."""
+    chosen, notes = _rate_precision(chip, precision or weights_precision(graph))
     if precision is None and chip.flops_per_s and chosen not in chip.flops_per_s:
         unknown = f"No {chosen} rate is known for {chip.name}."
-        chosen, notes = _computed_in(chip, None)
+        chosen, notes = _rate_precision(chip, None)
         notes = [f"{unknown} {notes[0]}"]
     roofline = _listed_roofline(chip, chosen, count_work(graph), notes)
     kernels = mark_activations(kernels_from_graph(graph), graph)
     run = Run(graph.name, "", precision=chosen, kernels=kernels, roofline=roofline)
-    found = collect_findings(RunContext(run, None, graph, chip, optimize))
+    found = collect_findings(RunContext(run, Traits(), None, graph, chip, optimize))
     return replace(report, roofline=roofline, findings=(*report.findings, *found))
 
 
 def _optimize_command(loaded: Loaded | None) -> str | None:
-    """With the user's own model and flags, where a command line can name them."""
+    """The `optimize` command for the user's model and flags, or None if it can't take them."""
     if not loaded:
         return OPTIMIZE
     from layerscope._runtimes import RUNTIMES

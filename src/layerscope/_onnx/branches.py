@@ -1,4 +1,4 @@
-"""Lets a check run the branch of an If that no input takes. Engines rewrite those too."""
+"""Lets a check run the branch of an If that its inputs don't take."""
 
 from collections.abc import Sequence
 
@@ -9,12 +9,12 @@ from layerscope._onnx import editing as e
 
 
 def names(model: ir.Model) -> list[str]:
-    """Of the inputs that `add_switches` adds: one for each If, named after its result."""
+    """The names of the inputs that `add_switches` adds: one for each If."""
     return list(dict.fromkeys(map(_name, _ifs(model))))
 
 
 def add_switches(model: ir.Model) -> None:
-    """An If goes the other way where its switch is fed True."""
+    """Add a boolean input for each If. When it is True, the If takes its other branch."""
     for name in names(model):
         switch = ir.val(name, ir.DataType.BOOL, [], const_value=ir.tensor(np.array(False)))
         model.graph.inputs.append(switch)
@@ -27,7 +27,7 @@ def add_switches(model: ir.Model) -> None:
 
 
 def matched(before: Sequence[str], after: Sequence[str]) -> dict[str, str]:
-    """By name, and the renamed ones by their order unless some were folded away."""
+    """Pair switches by name, and renamed ones by order unless some were folded away."""
     gone, new = ([n for n in a if n not in b] for a, b in ((before, after), (after, before)))
     renamed = dict(zip(gone, new, strict=True)) if len(gone) == len(new) else {}
     return {name: name for name in before if name in after} | renamed

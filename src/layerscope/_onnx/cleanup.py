@@ -33,7 +33,7 @@ def tidy(model: ir.Model) -> None:
     for _ in range(_MAX_SWEEPS):
         changes = fold_constants(model)
         editor = Editor(model)
-        changes += editor.rewrite(_merged) + editor.rewrite(_skipped)
+        changes += editor.rewrite(_merge_pair) + editor.rewrite(_skip_no_op)
         prune(model)
         passes.DeduplicateInitializersPass(size_limit=4)(model)
         if not any(map(e.is_random, model.graph)):  # two equal random nodes are two draws
@@ -43,7 +43,7 @@ def tidy(model: ir.Model) -> None:
 
 
 def normalize(model: ir.Model) -> None:
-    """No local functions, and every constant an initializer."""
+    """Inline local functions, and make every constant an initializer."""
     if model.ir_version < 4:  # which had to list every weight as an input
         passes.RemoveInitializersFromInputsPass()(model)
         model.ir_version = 4
@@ -55,7 +55,7 @@ def normalize(model: ir.Model) -> None:
 
 
 def upgrade_opset(model: ir.Model, opset: int) -> ir.Model:
-    """A tidy copy in a newer opset. onnx's converter takes no model over 2 GB."""
+    """Return a tidy copy in a newer opset. onnx's converter takes no model over 2 GB."""
     proto = onnx.version_converter.convert_version(ir.to_proto(model), opset)
     proto.ir_version = max(
         proto.ir_version, onnx.helper.find_min_ir_version_for(proto.opset_import, True)
@@ -69,8 +69,8 @@ def prune(model: ir.Model) -> None:
     passes.RemoveUnusedNodesPass()(model)
 
 
-def _skipped(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """The input of a node that does nothing."""
+def _skip_no_op(editor: Editor, node: ir.Node) -> ir.Value | None:
+    """Replace a node that does nothing with its input."""
     data, result = e.operand(node, 0), node.outputs[0]
     if data is None or any(v.uses() or v.is_graph_output() for v in node.outputs[1:]):
         return None
@@ -103,16 +103,16 @@ def _adds_an_axis(node: ir.Node, data: ir.Value) -> bool:
     return node.inputs[1] is not None and bool(e.dims(node.inputs[1])) and not e.dims(data)
 
 
-def _merged(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """One Transpose for two, and one Reshape for two."""
+def _merge_pair(editor: Editor, node: ir.Node) -> ir.Value | None:
+    """Merge two Transposes in a row, or two Reshapes."""
     data = e.operand(node, 0)
     if data is None or not e.used_once(data):
         return None
-    if e.is_op(node, "Transpose") and (first := e.made_by(data, "Transpose")) is not None:
+    if e.is_op(node, "Transpose") and (first := e.producer(data, "Transpose")) is not None:
         inner, outer = e.attribute(first, "perm"), e.attribute(node, "perm")
         if inner and outer:
             return editor.like(node, first.inputs[0], perm=[inner[axis] for axis in outer])
-    first = e.made_by(data, "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+    first = e.producer(data, "Reshape", "Flatten", "Squeeze", "Unsqueeze")
     if e.is_op(node, "Reshape") and first is not None:
         target = e.constant(e.operand(node, 1))
         if target is not None and np.all(target):  # a 0 would copy from another tensor

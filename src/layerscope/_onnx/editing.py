@@ -1,4 +1,4 @@
-"""Reading patterns in a graph, and changing it. Only the main graph is rewritten."""
+"""Functions that match patterns in a graph, and an editor that rewrites the main graph."""
 
 from __future__ import annotations
 
@@ -22,20 +22,20 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain in ("", "ai.onnx") and node.op_type in op_types
 
 
-def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """The standard operator of one of these types whose first result is `value`."""
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The standard operator of one of these types whose first output is `value`, if any."""
     node = value.producer() if value is not None else None
     return (
         node if node is not None and is_op(node, *op_types) and node.outputs[0] is value else None
     )
 
 
-def operand(node: ir.Node, place: int) -> ir.Value | None:
-    return node.inputs[place] if place < len(node.inputs) else None
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
 
 
-def either_way(node: ir.Node | None) -> list[tuple[ir.Value, ir.Value]]:
-    """The two operands of a commutative node in both orders; nothing where there is no node."""
+def operand_orders(node: ir.Node | None) -> list[tuple[ir.Value, ir.Value]]:
+    """The two operands of a commutative node in both orders. Empty if there is no node."""
     if node is None:
         return []
     first, second = node.inputs
@@ -49,7 +49,7 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def is_constant(value: ir.Value | None) -> bool:
-    """An initializer that is also an input is only a default, which callers may override."""
+    """Whether a value is fixed. An initializer that is also an input can be overridden."""
     return value is not None and value.const_value is not None and not value.is_graph_input()
 
 
@@ -60,8 +60,7 @@ def constant(value: ir.Value | None) -> Array | None:
 
 
 def scalar(value: ir.Value | None) -> float | None:
-    """The number in a constant of one element. Only one with no axes or one axis counts, since
-    broadcasting against more could add axes to the result."""
+    """The number in a constant of one element and at most one axis. More axes could broadcast."""
     tensor = value.const_value if value is not None and is_constant(value) else None
     if tensor is None or tensor.size != 1 or len(tensor.shape) > 1 or tensor.dtype.is_string():
         return None
@@ -70,16 +69,16 @@ def scalar(value: ir.Value | None) -> float | None:
 
 def equals(value: ir.Value | None, number: float) -> bool:
     found = scalar(value)
-    return found is not None and about(found, number)
+    return found is not None and is_close(found, number)
 
 
-def about(found: float, number: float) -> bool:
-    """Loose enough for a constant that was rounded to float16; the checks have the last word."""
+def is_close(found: float, number: float) -> bool:
+    """Compare loosely enough for a constant that was rounded to float16."""
     return isclose(found, number, rel_tol=1e-3)
 
 
 def dims(value: ir.Value) -> Dims | None:
-    """As `folding` inferred them. What a file declares for inner values may be out of date."""
+    """The dimensions that `folding` inferred. Those that a file declares may be out of date."""
     if value.const_value is not None and is_constant(value):
         return tuple(value.const_value.shape.numpy())
     found: Dims | None = value.meta.get("dims")
@@ -113,7 +112,7 @@ class Editor:
         self._anchor: ir.Node
 
     def rewrite(self, rule: Rule) -> int:
-        """Replace the first result of each node for which `rule` gives a value. Counts them."""
+        """Replace the output of each node for which `rule` gives a value. Return how many."""
         count = 0
         for node in list(self.graph):
             if node.graph is not None:
@@ -139,7 +138,7 @@ class Editor:
         return result
 
     def like(self, node: ir.Node, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        """A node to succeed `node`, with its name, and its attributes but for those given."""
+        """Add a copy of `node` that takes over its name, with other inputs and attributes."""
         result = self.op(node.op_type, *inputs, **{**node.attributes, **attributes})
         successor = result.producer()
         assert successor is not None
@@ -148,7 +147,7 @@ class Editor:
         successor.metadata_props.update(node.metadata_props)
         return result
 
-    def constant(self, array: Any, name: str | None = None) -> ir.Value:
+    def constant(self, array: Array, name: str | None = None) -> ir.Value:
         name = self._unique(name or f"{self._anchor.outputs[0].name}_constant")
         tensor = ir.tensor(np.asarray(array), name=name)
         value = ir.Value(
@@ -164,7 +163,7 @@ class Editor:
         return self.constant(np.array(number, (dtype(like) or ir.DataType.FLOAT).numpy()))
 
     def weight(self, old: ir.Value, array: Array) -> ir.Value:
-        """A weight's new values. Unless shared, it keeps its name, which tells its layer."""
+        """Change a weight. Unless it is shared, it keeps its name, which tells its layer."""
         assert old.const_value is not None
         array = array.astype(old.const_value.dtype.numpy())
         if not used_once(old):
@@ -174,18 +173,18 @@ class Editor:
         return old
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """All that read `old` read `new`, and the nodes that only fed `old` go."""
+        """Make the consumers of `old` read `new`, and remove the nodes that only fed `old`."""
         if old.is_graph_output():
             if new.producer() is None or new.is_graph_output():
                 new = self.op("Identity", new)
             new.name, old.name = old.name, self._unique("replaced")
             new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
-            for place, output in enumerate(self.graph.outputs):
+            for index, output in enumerate(self.graph.outputs):
                 if output is old:
-                    self.graph.outputs[place] = new
+                    self.graph.outputs[index] = new
         new.meta.update({key: old.meta[key] for key in old.meta.keys() - new.meta.keys()})
-        for user, place in tuple(old.uses()):
-            user.replace_input_with(place, new)
+        for consumer, index in tuple(old.uses()):
+            consumer.replace_input_with(index, new)
         self._drop_unused([old])
 
     def _drop_unused(self, values: Sequence[ir.Value | None]) -> None:
@@ -208,7 +207,7 @@ class Editor:
 
 
 Rule = Callable[[Editor, ir.Node], ir.Value | None]
-"""Gives what replaces a node's first result; or None, having changed nothing."""
+"""Returns the value that replaces a node's first output, or None after changing nothing."""
 
 
 def _values(graph: ir.Graph) -> list[ir.Value]:

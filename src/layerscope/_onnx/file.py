@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterable, Iterator
 from math import prod
 from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -140,13 +140,13 @@ def tensor_array(tensor: onnx.TensorProto, path: Path) -> Array:
         raw = _bytes(_extent(tensor, path, {}))
         tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw)
     try:
-        array: Any = onnx.numpy_helper.to_array(tensor)
+        array: Array = onnx.numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise LayerscopeError(
             f"The data of the tensor {tensor.name} in {path} does not fit its shape and type. "
             "The file is damaged: export it again."
         ) from error
-    return array  # type: ignore[no-any-return]
+    return array
 
 
 def _bytes(extent: Extent) -> bytes:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 from math import prod
-from typing import Any
 
 import numpy as np
 import onnx
@@ -31,7 +30,7 @@ _SELECTIONS = ("Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape", "
 
 
 def fold_constants(model: ir.Model) -> int:
-    """Returns how many nodes were folded. Leaves the inferred shapes for `editing.dims`."""
+    """Fold constants, infer shapes for `editing.dims`, and return how many nodes were folded."""
     return Editor(model).rewrite(_Folder(model))
 
 
@@ -43,7 +42,7 @@ class _Folder:
         self._meta.setdefault("spare_bytes", GROWTH_BYTES)
         for value in model.graph.inputs:
             if isinstance(value.type, ir.TensorType):
-                self._note(value, ir.serde.serialize_value(value).type)
+                self._record_type(value, ir.serde.serialize_value(value).type)
             if sizes := value.meta.get("dims"):
                 # Runtimes don't hold an image to a square for having one name on both sides.
                 value.meta["dims"] = tuple(
@@ -56,25 +55,25 @@ class _Folder:
             return None
         self._infer(node)
         if all(e.is_constant(value) for value in node.inputs if value is not None):
-            return self._evaluated(editor, node)
+            return self._evaluate(editor, node)
         if e.is_op(node, "Reshape") and (target := self._fixed_target(node)) is not None:
             node.replace_input_with(1, editor.constant(np.array(target, np.int64)))
             node.attributes.pop("allowzero", None)
-        if (elements := self._followed(node)) is None:
+        if (elements := self._shape_elements(node)) is None:
             return None
         if any(isinstance(size, str) for size in elements.flat):
             self._elements[node.outputs[0]] = elements
             return None
         return editor.constant(elements.astype(np.int64))
 
-    def _note(self, value: ir.Value, found: onnx.TypeProto) -> None:
+    def _record_type(self, value: ir.Value, found: onnx.TypeProto) -> None:
         tensor = found.tensor_type
         if tensor.elem_type:
             value.meta["dtype"] = ir.DataType(tensor.elem_type)
         if tensor.HasField("shape"):
             value.meta["dims"] = tuple(map(self._size, tensor.shape.dim))
 
-    def _size(self, dim: Any) -> int | str:
+    def _size(self, dim: onnx.TensorShapeProto.Dimension) -> int | str:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return int(dim.dim_value)
         return next(_SYMBOLS) if dim.dim_param in ("", "?", "None", "-1") else str(dim.dim_param)
@@ -98,12 +97,15 @@ class _Folder:
             )
         for value in node.outputs:
             if value.name in found:
-                self._note(value, found[value.name])
-        if e.is_op(node, "Reshape") and (target := self._known(e.operand(node, 1))) is not None:
-            self._note_reshaped(node, tuple(target.flat))
+                self._record_type(value, found[value.name])
+        if (
+            e.is_op(node, "Reshape")
+            and (target := self._known_elements(e.operand(node, 1))) is not None
+        ):
+            self._record_reshape(node, tuple(target.flat))
 
-    def _note_reshaped(self, node: ir.Node, target: Dims) -> None:
-        """onnx infers nothing from a target with symbols, nor a -1 beside them."""
+    def _record_reshape(self, node: ir.Node, target: Dims) -> None:
+        """Infer a Reshape's dimensions. onnx can't if its target has symbols."""
         before = e.dims(node.inputs[0]) if node.inputs[0] is not None else None
         if 0 in target and (before is None or e.attribute(node, "allowzero")):
             return
@@ -113,32 +115,32 @@ class _Folder:
             sizes[sizes.index(-1)] = next(_SYMBOLS) if rest is None else rest
         node.outputs[0].meta["dims"] = tuple(sizes)
 
-    def _known(self, value: ir.Value | None) -> Array | None:
+    def _known_elements(self, value: ir.Value | None) -> Array | None:
         if value is None or e.dtype(value) != ir.DataType.INT64:
             return None
         small = value.const_value is not None and value.const_value.size <= _SHAPE_LENGTH
         array = e.constant(value) if small else None
         return self._elements.get(value) if array is None else array.astype(object)
 
-    def _followed(self, node: ir.Node) -> Array | None:
+    def _shape_elements(self, node: ir.Node) -> Array | None:
         """The elements of a result that is a shape, or a selection from shapes."""
         if e.is_op(node, "Shape"):
             sizes = e.dims(node.inputs[0]) if node.inputs[0] is not None else None
             part = slice(e.attribute(node, "start"), e.attribute(node, "end"))
             return None if sizes is None else np.array(sizes[part], object)
         if e.is_op(node, "Cast") and e.attribute(node, "to") == ir.DataType.INT64:
-            return self._known(node.inputs[0])
+            return self._known_elements(node.inputs[0])
         if not e.is_op(node, *_SELECTIONS):
             return None
-        # Selections move elements without reading them, so they can run on the elements' places.
+        # Selections move elements without reading them, so they can run on the elements' indices.
         data = len(node.inputs) if node.op_type == "Concat" else 1
-        pool: list[Any] = []
+        pool: list[int | str] = []
         arrays = []
         for value in node.inputs[:data]:
-            if (known := self._known(value)) is None:
+            if (known := self._known_elements(value)) is None:
                 return None
-            places = np.arange(len(pool), len(pool) + known.size, dtype=np.int64)
-            arrays.append(places.reshape(known.shape))
+            indices = np.arange(len(pool), len(pool) + known.size, dtype=np.int64)
+            arrays.append(indices.reshape(known.shape))
             pool += list(known.flat)
         if not all(value is None or e.is_constant(value) for value in node.inputs[data:]):
             return None
@@ -164,7 +166,7 @@ class _Folder:
         alone = len(free) == 1 and not {0, -1} & set(fixed)
         return [-1 if size in free else size for size in fixed] if alone else None
 
-    def _evaluated(self, editor: Editor, node: ir.Node) -> ir.Value | None:
+    def _evaluate(self, editor: Editor, node: ir.Node) -> ir.Value | None:
         if e.is_random(node) or node.op_type in _KEPT:
             return None
         if node.op_type == "Identity" or any(value.is_graph_output() for value in node.outputs):
@@ -199,7 +201,7 @@ def _type_of(value: ir.Value) -> onnx.TypeProto:
 
 
 def _bytes(value: ir.Value) -> int:
-    """The least that it can take."""
+    """The fewest bytes that a value can take."""
     sizes, dtype = e.dims(value), e.dtype(value)
     if sizes is None or dtype is None or dtype.is_string():
         return 0
@@ -216,12 +218,12 @@ def _quotient(whole: Dims | None, part: Sequence[int | str]) -> int | None:
 
 
 def _run(node: ir.Node, arrays: Sequence[Array | None], opset: int) -> list[Array]:
-    """The node's results from ONNX Runtime; nothing where it can't give them as tensors."""
+    """Run one node on ONNX Runtime. The result is empty if it gives no plain tensors."""
     import onnxruntime
 
     proto, helper = ir.serde.serialize_node(node), onnx.helper
-    proto.input[:] = ["" if a is None else f"in{place}" for place, a in enumerate(arrays)]
-    proto.output[:] = [name and f"out{place}" for place, name in enumerate(proto.output)]
+    proto.input[:] = ["" if a is None else f"in{index}" for index, a in enumerate(arrays)]
+    proto.output[:] = [name and f"out{index}" for index, name in enumerate(proto.output)]
     feeds = {name: a for name, a in zip(proto.input, arrays, strict=True) if a is not None}
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1

@@ -1,7 +1,6 @@
 """What callers see of a model: its inputs, outputs and metadata."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -14,8 +13,8 @@ from layerscope._records import Shape
 _METADATA = ("doc_string", "domain", "model_version", "producer_name", "producer_version")
 
 
-def signature(model: onnx.ModelProto) -> dict[str, Any]:
-    """All that a candidate must keep, by a name that a refusal can quote."""
+def signature(model: onnx.ModelProto) -> dict[str, object]:
+    """What a candidate must keep, under names that a message can quote."""
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer} if model.ir_version < 4 else set()
     inputs = [port for port in graph.input if port.name not in weights]
@@ -31,21 +30,18 @@ def signature(model: onnx.ModelProto) -> dict[str, Any]:
 
 
 def restore(model: ir.Model, original: ir.Model) -> None:
-    """Give back what engines drop or reword in passing: metadata, unused inputs, output shapes.
-
-    An engine that has built a free size into the graph is still caught, by running it.
-    """
+    """Restore what engines drop or change: metadata, unused inputs and output shapes."""
     for field in _METADATA:
         setattr(model, field, getattr(original, field))
     model.metadata_props.clear()
     model.metadata_props.update(original.metadata_props)
     model.graph.name, model.graph.doc_string = original.graph.name, original.graph.doc_string
     model.graph.metadata_props.update(original.graph.metadata_props)
-    for place, port in enumerate(original.graph.inputs):
+    for index, port in enumerate(original.graph.inputs):
         known = {value.name for value in model.graph.inputs}
         if port.name not in known and not port.is_initializer():
             unused = ir.Value(name=port.name, type=port.type, shape=port.shape)
-            model.graph.inputs.insert(place, unused)
+            model.graph.inputs.insert(index, unused)
     declared = {port.name: port for port in (*original.graph.inputs, *original.graph.outputs)}
     for port in (*model.graph.inputs, *model.graph.outputs):
         if twin := declared.get(port.name):
@@ -58,7 +54,7 @@ def restore(model: ir.Model, original: ir.Model) -> None:
 
 
 def freeze(model: ir.Model) -> None:
-    """Initializers that are also inputs become constants, which can be folded."""
+    """Make constants of the initializers that are also inputs, so that they can be folded."""
     model.ir_version = max(model.ir_version, 4)
     for port in [port for port in model.graph.inputs if port.is_initializer()]:
         model.graph.inputs.remove(port)

@@ -42,9 +42,9 @@ class Node:
         self.attrs: dict[str, Any] = {}
         self.signature: tuple[bytes, ...] = ()
         if attributes := proto.attribute[:]:
-            self.attrs = {one.name: _attribute(one) for one in attributes}
+            self.attrs = {item.name: _attribute(item) for item in attributes}
             if self.op not in ("Constant", "If", "Loop", "Scan"):
-                self.signature = tuple([one.SerializeToString() for one in attributes])
+                self.signature = tuple([item.SerializeToString() for item in attributes])
 
     @property
     def graphs(self) -> list[onnx.GraphProto]:
@@ -63,7 +63,7 @@ _FIELDS = {
 def _attribute(attribute: onnx.AttributeProto) -> Any:
     field = _FIELDS.get(attribute.type)
     if not attribute.type:  # the first IR version gave attributes no type
-        present = [one.name for one, _ in attribute.ListFields()]
+        present = [item.name for item, _ in attribute.ListFields()]
         field = next((name for name in present if name in _FIELDS.values()), None)
     if field is None:
         return None
@@ -93,32 +93,34 @@ def check_count(operators: int) -> None:
 
 
 def defined_names(graph: onnx.GraphProto) -> set[str]:
-    names = {one.name for one in (*graph.input, *graph.initializer)}
+    names = {item.name for item in (*graph.input, *graph.initializer)}
     names.update(sparse.values.name for sparse in graph.sparse_initializer)
     for node in graph.node:
         names.update(node.output[:])
     return names
 
 
-def _needs(node: Node) -> Iterator[str]:
+def _dependencies(node: Node) -> Iterator[str]:
     """A node's inputs, and the outer values that its subgraphs read."""
     yield from node.inputs
     for graph in node.graphs if node.attrs else ():
-        inner = {name for proto in graph.node for name in _needs(Node(proto))}
-        yield from inner.union(one.name for one in graph.output) - defined_names(graph)
+        inner = {name for proto in graph.node for name in _dependencies(Node(proto))}
+        yield from inner.union(item.name for item in graph.output) - defined_names(graph)
 
 
 def in_running_order(nodes: list[Node]) -> list[Node]:
     """The file's own order, changed only as far as needed. Refuses a cycle."""
-    makers = {name: place for place, node in enumerate(nodes) for name in node.outputs if name}
-    needs = [{makers[name] for name in _needs(node) if name in makers} for node in nodes]
-    if all(max(earlier) < place for place, earlier in enumerate(needs) if earlier):
+    producers = {name: index for index, node in enumerate(nodes) for name in node.outputs if name}
+    needs = [
+        {producers[name] for name in _dependencies(node) if name in producers} for node in nodes
+    ]
+    if all(max(earlier) < index for index, earlier in enumerate(needs) if earlier):
         return nodes
     readers: list[list[int]] = [[] for _ in nodes]
-    for place, earlier in enumerate(needs):
-        for maker in earlier:
-            readers[maker].append(place)
-    ready, order = [place for place, earlier in enumerate(needs) if not earlier], []
+    for index, earlier in enumerate(needs):
+        for producer in earlier:
+            readers[producer].append(index)
+    ready, order = [index for index, earlier in enumerate(needs) if not earlier], []
     while ready:
         order.append(done := heapq.heappop(ready))
         for reader in readers[done]:
@@ -130,12 +132,12 @@ def in_running_order(nodes: list[Node]) -> list[Node]:
             f"The graph has a cycle through the node {nodes[_on_cycle(needs)].name}, so it can "
             "never run. Export the model again."
         )
-    return [nodes[place] for place in order]
+    return [nodes[index] for index in order]
 
 
 def _on_cycle(needs: list[set[int]]) -> int:
-    place, seen = next(place for place, left in enumerate(needs) if left), set()
-    while place not in seen:
-        seen.add(place)
-        place = min(needs[place])
-    return place
+    index, seen = next(index for index, left in enumerate(needs) if left), set()
+    while index not in seen:
+        seen.add(index)
+        index = min(needs[index])
+    return index

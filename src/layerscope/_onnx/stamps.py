@@ -21,8 +21,10 @@ def write_stamped_copy(path: PathLike, folder: PathLike) -> tuple[Path, dict[str
     """
     model = read_structure(path)
     graph = model.graph
-    stored = {one.name for one in graph.initializer}
-    ports = ({one.name for one in graph.input} - stored) | {one.name for one in graph.output}
+    stored = {value.name for value in graph.initializer}
+    ports = ({value.name for value in graph.input} - stored) | {
+        value.name for value in graph.output
+    }
     internal = sorted(defined_names(graph) - ports - {""})
     renames = {name: f"__t{number}__" for number, name in enumerate(internal)}
     originals = {stamp: name for name, stamp in renames.items()}
@@ -41,7 +43,7 @@ def remove_stamps(text: str, originals: Mapping[str, str]) -> str:
 
 
 def _rename(graph: onnx.GraphProto, renames: Mapping[str, str]) -> None:
-    sparse = [one.values for one in graph.sparse_initializer]
+    sparse = [value.values for value in graph.sparse_initializer]
     for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
         named.name = renames.get(named.name, named.name)
     for node in graph.node:

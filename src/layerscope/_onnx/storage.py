@@ -14,7 +14,7 @@ SINGLE_FILE_BYTES = 1_900_000_000
 
 
 def load(path: Path) -> ir.Model:
-    """Large tensors stay on disk until they are used, so `path` must outlast the model."""
+    """Load a model. Large tensors stay on disk until they are used, so `path` must outlast it."""
     proto = read_structure(path)
     stored = {}
     for tensor, _ in extents(proto, path):
@@ -43,7 +43,7 @@ def _read(tensor: onnx.TensorProto, path: Path) -> ir.TensorProtocol:
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    """With those in branches, loops and local functions."""
+    """Every node, including those in branches, loops and local functions."""
     yield from model.graph.all_nodes()
     for function in model.functions.values():
         yield from function.all_nodes()
@@ -60,6 +60,6 @@ def is_large(model: ir.Model) -> bool:
 
 
 def save(model: ir.Model, path: Path) -> None:
-    """One file where that is possible; else the weights go into `path` plus ".data"."""
+    """Save a model in one file, or with its weights in `path` plus ".data" if it is too large."""
     data = f"{path.name}.data" if is_large(model) else None
     ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=4096)

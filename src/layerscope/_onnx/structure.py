@@ -1,8 +1,7 @@
-"""What a graph holds that no comparison of outputs is sure to show."""
+"""Facts about a graph that a comparison of outputs may not show."""
 
 import hashlib
 from collections import Counter
-from typing import Any
 
 import onnx_ir as ir
 
@@ -20,7 +19,7 @@ def count_nodes(model: ir.Model) -> int:
 
 
 def foreign_operators(model: ir.Model) -> set[str]:
-    """Those that are neither standard ONNX nor defined in the file."""
+    """The operators that are neither standard ONNX nor defined in the file."""
     return {
         f"{node.domain}.{node.op_type}"
         for node in all_nodes(model)
@@ -28,13 +27,13 @@ def foreign_operators(model: ir.Model) -> set[str]:
     }
 
 
-def random_draws(model: ir.Model) -> Counter[tuple[str, Any]]:
+def random_draws(model: ir.Model) -> Counter[tuple[str, float | None]]:
     nodes = filter(e.is_random, model.graph.all_nodes())
     return Counter((node.op_type, e.attribute(node, "seed")) for node in nodes)
 
 
 def epsilons(model: ir.Model) -> Counter[str]:
-    """How often each is used, in a tidied model. A BatchNorm's is left out: it folds away."""
+    """Count the uses of each epsilon in a tidied model, except BatchNorm's, which folds away."""
     found: list[float | None] = []
     for node in model.graph.all_nodes():
         if node.op_type.endswith((*_NORMALIZATIONS, "InstanceNormalization")):
@@ -51,7 +50,7 @@ def _lone_number(value: ir.Value | None) -> float | None:
 
 
 def fingerprint(model: ir.Model) -> str:
-    """Equal for graphs that differ only in the names and the order of their nodes."""
+    """A hash that is equal for graphs that differ only in the names and order of their nodes."""
     digests: dict[ir.Value | None, str] = {None: ""}
     for value in model.graph.initializers.values():
         digests[value] = _digest(_content(value.const_value), value.is_graph_input())
@@ -60,12 +59,12 @@ def fingerprint(model: ir.Model) -> str:
     for node in model.graph:
         attributes = sorted((name, _content(a.value)) for name, a in node.attributes.items())
         own = _digest(node.op_identifier(), attributes, [digests.get(v) for v in node.inputs])
-        digests |= {value: _digest(own, place) for place, value in enumerate(node.outputs)}
+        digests |= {value: _digest(own, index) for index, value in enumerate(node.outputs)}
     results = [digests.get(value) for value in model.graph.outputs]
     return _digest(results, count_nodes(model), model.opset_imports.get(""), len(model.functions))
 
 
-def _content(value: Any) -> str:
+def _content(value: object) -> str:
     if isinstance(value, ir.Graph):
         return _digest(ir.serde.serialize_graph(value).SerializeToString())
     if isinstance(value, ir.TensorProtocol):
@@ -74,5 +73,5 @@ def _content(value: Any) -> str:
     return repr(value)
 
 
-def _digest(*parts: Any) -> str:
+def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()

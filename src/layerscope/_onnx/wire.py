@@ -60,35 +60,35 @@ def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) 
         tensor.external_data.add(key=key, value=str(value))
 
 
-def _large_fields(file: mmap, place: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def _large_fields(file: mmap, offset: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """The number of each large field, and where it starts, its content starts, and it ends."""
-    while place < end:
-        head = place
-        tag, place = _varint(file, place)
+    while offset < end:
+        head = offset
+        tag, offset = _varint(file, offset)
         if tag & 7 == _LENGTH_PREFIXED:
-            length, body = _varint(file, place)
-            place = body + length
-            if length > LARGE_BYTES and place <= end:
-                yield tag >> 3, head, body, place
+            length, body = _varint(file, offset)
+            offset = body + length
+            if length > LARGE_BYTES and offset <= end:
+                yield tag >> 3, head, body, offset
         elif tag & 7 in _FIXED_WIDTHS:
-            place += _FIXED_WIDTHS[tag & 7]
+            offset += _FIXED_WIDTHS[tag & 7]
         elif tag & 7 == 0 and tag:
-            _, place = _varint(file, place)
+            _, offset = _varint(file, offset)
         else:
             raise ValueError("not a protobuf field")
-    if place != end:
+    if offset != end:
         raise ValueError("a field runs past the end of its message")
 
 
-def _varint(file: mmap, place: int) -> tuple[int, int]:
-    if (byte := file[place]) < 0x80:
-        return byte, place + 1
+def _varint(file: mmap, offset: int) -> tuple[int, int]:
+    if (byte := file[offset]) < 0x80:
+        return byte, offset + 1
     value = 0
     for index in range(10):
-        byte = file[place + index]
+        byte = file[offset + index]
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
-            return value, place + index + 1
+            return value, offset + index + 1
     raise ValueError("an overlong number")
 
 

@@ -1,6 +1,6 @@
 """Why a model is slow and what to change. A finding is one function and one line of RULES.
 
-A rule takes a Case and yields what `Case.finding` builds. docs/findings.md lists each one.
+A rule takes a RunContext and yields what `make_finding` builds. docs/findings.md lists each one.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from layerscope._analysis.findings import activations, placement, precision, siz
 from layerscope._analysis.findings.context import RunContext
 from layerscope._records import Finding
 
-__all__ = ["RunContext", "findings"]
+__all__ = ["RunContext", "collect_findings"]
 
 RULES: Sequence[Callable[[RunContext], Iterator[Finding]]] = (
     precision.wrong_precision,
@@ -29,7 +29,7 @@ RULES: Sequence[Callable[[RunContext], Iterator[Finding]]] = (
 """In the order of their usual weight, which ranks the findings whose saving is not known."""
 
 
-def collect_findings(case: RunContext) -> list[Finding]:
-    """The one that could save most comes first."""
-    found = [finding for rule in RULES for finding in rule(case)]
+def collect_findings(context: RunContext) -> list[Finding]:
+    """Apply every rule. The finding that could save most comes first."""
+    found = [finding for rule in RULES for finding in rule(context)]
     return sorted(found, key=lambda finding: -(finding.max_saving_us or 0))

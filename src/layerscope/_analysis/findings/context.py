@@ -1,14 +1,15 @@
-"""What the rules look at, and the arithmetic of shares and savings that they have in common."""
+"""What the rules look at, and the arithmetic of shares and savings that they share."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from math import fsum
 
+from layerscope._analysis.adjacency import Adjacency
 from layerscope._analysis.chips import Chip, as_precision
-from layerscope._analysis.patterns import Links
 from layerscope._analysis.roofline import whole_us
 from layerscope._base import units as units
-from layerscope._records import Effect, Finding, Graph, Kernel, Op, Run
+from layerscope._records import Effect, Finding, Graph, Kernel, Op, Run, Traits
 
 OPTIMIZE = "layerscope optimize MODEL -o OUT.onnx"
 OWN_RULE = "this run's own times"
@@ -21,27 +22,28 @@ OTHER_RUN = 1.05
 
 
 class RunContext:
-    """One run. A model that was not run has a kernel for each operator, with no times.
+    """One run, as the rules see it. A model that was not run has an untimed kernel per operator.
 
-    Rules speak of kernels by their numbers in `kernels`. Those are the run's own, unless a log
-    has only its totals by operator type: each total then stands as a kernel, and `ordered` is
-    False. `graph` is given only where the kernels are joined to it. `number` is the run's place
-    in the report, and `optimize` the start of the command that applies a change, if any can.
+    Rules refer to kernels by their indices in `kernels`. If a log has only totals by operator
+    type, each total stands for a kernel and `ordered` is False. `graph` is given only if the
+    kernels are matched to it. `run_index` is the run's index in the report, and `optimize` is
+    the start of the command that applies a change, if there is one.
     """
 
     def __init__(
         self,
         run: Run,
-        number: int | None = None,
+        traits: Traits,
+        run_index: int | None = None,
         graph: Graph | None = None,
         chip: Chip | None = None,
         optimize: str | None = OPTIMIZE,
     ) -> None:
-        self.run, self.number, self.graph, self.chip = run, number, graph, chip
-        self.optimize = optimize
+        self.run, self.run_index, self.graph, self.chip = run, run_index, graph, chip
+        self.traits, self.optimize = traits, optimize
         self.ordered = not run.op_totals or (bool(run.kernels) and not run.partial)
         self.partial = run.partial and self.ordered
-        self.kernels = run.kernels if self.ordered else _from_totals(run)
+        self.kernels = run.kernels if self.ordered else _kernels_from_totals(run)
         self.precision = as_precision(run.precision)
         self.sum_us = self.time(range(len(self.kernels)))
         self.timed = self.sum_us > 0
@@ -58,69 +60,75 @@ class RunContext:
         return "GPU" if seen & {"GPU", "CUDA"} else "CPU"
 
     @cached_property
-    def links(self) -> Links | None:
-        return Links(self.graph) if self.graph else None
+    def adjacency(self) -> Adjacency | None:
+        return Adjacency(self.graph) if self.graph else None
 
     @cached_property
     def _by_operator(self) -> dict[int, list[int]]:
-        numbers: dict[int, list[int]] = {}
-        for number, kernel in enumerate(self.kernels):
+        indices: dict[int, list[int]] = {}
+        for index, kernel in enumerate(self.kernels):
             if kernel.operators:
-                numbers.setdefault(kernel.operators[0], []).append(number)
-        return numbers
+                indices.setdefault(kernel.operators[0], []).append(index)
+        return indices
 
-    def running(self, places: Iterable[int]) -> list[int]:
-        """The kernels whose main operator is at one of these places in the graph."""
-        return [number for place in places for number in self._by_operator.get(place, ())]
+    def kernels_of(self, operators: Iterable[int]) -> list[int]:
+        """The kernels whose main operator has one of these indices in the graph."""
+        return [index for op in operators for index in self._by_operator.get(op, ())]
 
     def operator(self, kernel: Kernel) -> Op | None:
         return self.graph.ops[kernel.operators[0]] if self.graph and kernel.operators else None
 
-    def where(self, test: Callable[[Kernel], object]) -> list[int]:
-        return [number for number, kernel in enumerate(self.kernels) if test(kernel)]
+    def select(self, test: Callable[[Kernel], object]) -> list[int]:
+        return [index for index, kernel in enumerate(self.kernels) if test(kernel)]
 
-    def time(self, numbers: Iterable[int]) -> float:
-        return fsum(self.kernels[number].time_us or 0 for number in numbers)
+    def time(self, indices: Iterable[int]) -> float:
+        return fsum(self.kernels[index].time_us or 0 for index in indices)
 
-    def share(self, numbers: Iterable[int]) -> float:
-        return self.share_of(self.time(numbers))
+    def share(self, indices: Iterable[int]) -> float:
+        return self.share_of(self.time(indices))
 
     def share_of(self, time_us: float) -> float:
-        """Of the kernels' sum; of the printed total where rows are missing and there is one."""
+        """The share of the kernels' sum, or of the printed total if rows are missing."""
         total = max(self.whole_us or 0, self.sum_us) if self.partial else self.sum_us
         return time_us / total if total else 0.0
 
-    def matters(self, numbers: Sequence[int], least: float) -> bool:
-        """Without times, being there is all that can be asked."""
-        return bool(numbers) and (not self.timed or self.share(numbers) >= least)
+    def is_significant(self, indices: Sequence[int], least: float) -> bool:
+        """Whether these kernels take the share `least`. In an untimed run, whether they exist."""
+        return bool(indices) and (not self.timed or self.share(indices) >= least)
 
-    def cost(self, numbers: Sequence[int]) -> str:
+    def is_mostly(self, indices: Sequence[int], pattern: str) -> bool:
+        """Whether the kernels whose type matches `pattern` take most of these kernels' time."""
+        types = {n: (self.kernels[n].op or self.kernels[n].name).lower() for n in indices}
+        matching = [n for n in indices if re.search(pattern, types[n])]
+        return not pattern or self.time(matching) > self.time(indices) / 2
+
+    def describe_time(self, indices: Sequence[int]) -> str:
         """Such as "685 ms (19.3% of the time)"."""
         whole = "the rows shown" if self.partial and not self.whole_us else "the time"
-        share = units.percent(self.share(numbers))
-        return f"{units.duration(self.time(numbers))} ({share} of {whole})"
+        share = units.percent(self.share(indices))
+        return f"{units.duration(self.time(indices))} ({share} of {whole})"
 
-    def spent(self, numbers: Sequence[int]) -> str:
+    def time_suffix(self, indices: Sequence[int]) -> str:
         """The end of a sentence of evidence: ": 685 ms (19.3% of the time)", if it is known."""
-        return f": {self.cost(numbers)}" if self.timed else ""
+        return f": {self.describe_time(indices)}" if self.timed else ""
 
-    def within(self, numbers: Iterable[int], noun: str) -> str:
-        """Such as " in 72 layers"; nothing where a log's totals come without counts."""
-        count = sum(1 if self.ordered else self.kernels[number].calls for number in numbers)
+    def count_suffix(self, indices: Iterable[int], noun: str) -> str:
+        """Such as " in 72 layers". It is empty if a log's totals have no counts."""
+        count = sum(1 if self.ordered else self.kernels[index].calls for index in indices)
         return f" in {units.plural(count, noun)}" if count else ""
 
-    def names(self, numbers: Iterable[int]) -> str:
+    def describe_types(self, indices: Iterable[int]) -> str:
         """The operator types, the costliest first."""
-        ranked = sorted(numbers, key=lambda number: -(self.kernels[number].time_us or 0))
-        found = list(dict.fromkeys(_type_name(self.kernels[number]) for number in ranked))
+        ranked = sorted(indices, key=lambda index: -(self.kernels[index].time_us or 0))
+        found = list(dict.fromkeys(_type_name(self.kernels[index]) for index in ranked))
         return ", ".join(found[:MOST_NAMES]) + (" and others" if len(found) > MOST_NAMES else "")
 
-    def with_conversions(self, numbers: Iterable[int]) -> set[int]:
-        """With the copies that the runtime put next to them, which may go when they do."""
-        found = set(numbers)
+    def with_conversions(self, indices: Iterable[int]) -> set[int]:
+        """Add the copies that the runtime inserted next to these kernels, which may go too."""
+        found = set(indices)
         for step in (-1, 1) if self.ordered else ():
-            for number in sorted(found):
-                near = number + step
+            for index in sorted(found):
+                near = index + step
                 while 0 <= near < len(self.kernels) and near not in found:
                     if not is_conversion(self.kernels[near]):
                         break
@@ -128,10 +136,10 @@ class RunContext:
                     near += step
         return found
 
-    def finding(
+    def make_finding(
         self,
         rule: str,
-        numbers: Sequence[int],
+        indices: Sequence[int],
         *,
         message: str,
         advice: str,
@@ -140,10 +148,18 @@ class RunContext:
         saving_us: float | None,
         flags: str | None = None,
     ) -> Finding:
-        """`saving_us` is the most kernel time that the advice can remove; `flags` apply it."""
-        saving = self._of_whole(saving_us, len(self.with_conversions(numbers)))
+        """Build a finding. `saving_us` is the most that it can save, and `flags` apply it."""
+        saving = self._of_whole(saving_us, len(self.with_conversions(indices)))
         whole = self.whole_us or 0
-        layers = (self.kernels[number].layers[:1] for number in numbers)
+        layers = (self.kernels[index].layers[:1] for index in indices)
+        for own in self.traits.advice:
+            if own.rule == rule and self.is_mostly(indices, own.operators):
+                advice, effect, source = (
+                    own.text or advice,
+                    own.effect or effect,
+                    own.source or source,
+                )
+                break
         return Finding(
             rule,
             message,
@@ -154,8 +170,8 @@ class RunContext:
             max_speedup=whole / (whole - saving) if saving and saving < whole else None,
             command=None if flags is None else self.optimize and f"{self.optimize} {flags}".strip(),
             layers=tuple(dict.fromkeys(path for first in layers for path in first)),
-            run=self.number,
-            kernels=tuple(numbers) if self.ordered and self.number is not None else (),
+            run=self.run_index,
+            kernels=tuple(indices) if self.ordered and self.run_index is not None else (),
         )
 
     @property
@@ -186,7 +202,7 @@ class RunContext:
 
 
 def is_boundary(kernel: Kernel) -> bool:
-    """Handing over the model's inputs and outputs, which no change to the graph removes."""
+    """Whether a kernel only passes the model's inputs or outputs, which no change removes."""
     return kernel.op in ("InputOperator", "OutputOperator", "feed", "fetch")
 
 
@@ -200,8 +216,8 @@ def _type_name(kernel: Kernel) -> str:
     return "reformat" if kernel.inserted else kernel.function or kernel.kind
 
 
-def _from_totals(run: Run) -> tuple[Kernel, ...]:
+def _kernels_from_totals(run: Run) -> tuple[Kernel, ...]:
     return tuple(
-        Kernel(one.op, one.op, one.kind, one.time_us, function=one.function, calls=one.count or 0)
-        for one in run.op_totals
+        Kernel(row.op, row.op, row.kind, row.time_us, function=row.function, calls=row.count or 0)
+        for row in run.op_totals
     )

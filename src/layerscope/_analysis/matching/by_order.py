@@ -1,7 +1,7 @@
-"""Pairs kernels that have lost their names with operators, by their order and their likeness.
+"""Pairs kernels that have lost their names with operators, by their order and a key.
 
-Kernels and operators of one likeness pair off in order, and only if they are equally many. So a
-kernel may stay on no layer, but is not guessed onto one.
+Kernels and operators with the same key are paired in order, and only if they are equally many.
+So a kernel may get no layer, but its layer is never guessed.
 """
 
 from collections import defaultdict
@@ -30,19 +30,19 @@ _ALIKE: dict[Kind, Kind] = {"matmul": "convolution", "reduction": "pooling"}
 def pair_by_order(
     kernels: Sequence[MatchKey | None], ops: Sequence[MatchKey | None]
 ) -> dict[int, int]:
-    """Each kernel's operator, by place. Products pair first; the rest, between two products."""
+    """Map kernels to operators: the contractions first, then the rest between two of them."""
 
-    def products(side: Sequence[MatchKey | None]) -> list[int]:
-        return [place for place, one in enumerate(side) if one and one.kind in CONTRACTIONS]
+    def contractions(side: Sequence[MatchKey | None]) -> list[int]:
+        return [index for index, key in enumerate(side) if key and key.kind in CONTRACTIONS]
 
     def pair(ours: Iterable[int], theirs: Iterable[int]) -> dict[int, int]:
-        return _even_pairs(_grouped(kernels, ours), _grouped(ops, theirs))
+        return _pair_equal_groups(_group_by_key(kernels, ours), _group_by_key(ops, theirs))
 
-    pairs = pair(products(kernels), products(ops))
+    pairs = pair(contractions(kernels), contractions(ops))
     fixed = [(-1, -1), *sorted(pairs.items()), (len(kernels), len(ops))]
-    taken = set(products(ops))
+    taken = set(contractions(ops))
     for (kernel, op), (next_kernel, next_op) in pairwise(fixed):
-        between = [place for place in range(op + 1, next_op) if place not in taken]
+        between = [index for index in range(op + 1, next_op) if index not in taken]
         found = pair(range(kernel + 1, next_kernel), between)
         pairs |= found
         taken.update(found.values())
@@ -52,8 +52,10 @@ def pair_by_order(
 def pair_by_mark(
     kernels: Sequence[MatchKey | None], ops: Sequence[MatchKey | None]
 ) -> dict[int, int]:
-    """For marks that say enough by themselves, such as module paths, in any order."""
-    return _even_pairs(_grouped(kernels, range(len(kernels))), _grouped(ops, range(len(ops))))
+    """Map kernels to operators by marks that need no order, such as module paths."""
+    return _pair_equal_groups(
+        _group_by_key(kernels, range(len(kernels))), _group_by_key(ops, range(len(ops)))
+    )
 
 
 def assign_paired_kernels(
@@ -61,26 +63,30 @@ def assign_paired_kernels(
 ) -> tuple[Kernel, ...]:
     """Assign kernels to operators, showing no fusion while any contraction is on no layer."""
     results = assign_kernels_to_ops(kernels, graph, hints)
-    if all(one.layers for one in results if one.kind in CONTRACTIONS):
+    if all(kernel.layers for kernel in results if kernel.kind in CONTRACTIONS):
         return results
     return tuple(
         replace(
-            one, layers=one.layers[:1], operators=one.operators[:1], flops=None, bytes_moved=None
+            kernel,
+            layers=kernel.layers[:1],
+            operators=kernel.operators[:1],
+            flops=None,
+            bytes_moved=None,
         )
-        if one.operators[1:]
-        else one
-        for one in results
+        if kernel.operators[1:]
+        else kernel
+        for kernel in results
     )
 
 
-def _even_pairs(left: Groups, right: Groups) -> dict[int, int]:
+def _pair_equal_groups(left: Groups, right: Groups) -> dict[int, int]:
     even = [key for key in left if len(left[key]) == len(right[key])]
     return {a: b for key in even for a, b in zip(left[key], right[key], strict=True)}
 
 
-def _grouped(side: Sequence[MatchKey | None], places: Iterable[int]) -> Groups:
+def _group_by_key(side: Sequence[MatchKey | None], indices: Iterable[int]) -> Groups:
     groups: Groups = defaultdict(list)
-    for place in places:
-        if (one := side[place]) and one.kind != "unknown":
-            groups[_ALIKE.get(one.kind, one.kind), one.mark].append(place)
+    for index in indices:
+        if (key := side[index]) and key.kind != "unknown":
+            groups[_ALIKE.get(key.kind, key.kind), key.mark].append(index)
     return groups

@@ -13,28 +13,28 @@ Gate = Callable[[ir.Value, ir.Value], bool]
 """Whether its first argument is a certain function of its second."""
 
 
-def _products(value: ir.Value, depth: int = 3) -> Iterator[tuple[float, list[ir.Value]]]:
+def _factorizations(value: ir.Value, depth: int = 3) -> Iterator[tuple[float, list[ir.Value]]]:
     """Each way to read a value as a number times factors."""
     if (number := e.scalar(value)) is not None:
         yield number, []
         return
     yield 1.0, [value]
-    node = e.made_by(value, "Mul", "Div") if depth else None
+    node = e.producer(value, "Mul", "Div") if depth else None
     if node is None:
         return
-    left, right = e.either_way(node)[0]
-    for a, first in _products(left, depth - 1):
-        for b, second in _products(right, depth - 1):
+    left, right = e.operand_orders(node)[0]
+    for a, first in _factorizations(left, depth - 1):
+        for b, second in _factorizations(right, depth - 1):
             if node.op_type == "Mul":
                 yield a * b, first + second
             elif b and not second:
                 yield a / b, first
 
 
-def _gated(node: ir.Node, scale: float, gate: Gate) -> ir.Value | None:
+def _match_gate(node: ir.Node, scale: float, gate: Gate) -> ir.Value | None:
     """x, where the node gives `scale * x * gate(x)`."""
-    for number, factors in _products(node.outputs[0]):
-        if len(factors) == 2 and e.about(number, scale):
+    for number, factors in _factorizations(node.outputs[0]):
+        if len(factors) == 2 and e.is_close(number, scale):
             for x, other in (factors, factors[::-1]):
                 if gate(other, x):
                     return x
@@ -42,40 +42,44 @@ def _gated(node: ir.Node, scale: float, gate: Gate) -> ir.Value | None:
 
 
 def _argument(value: ir.Value | None, op_type: str) -> ir.Value | None:
-    node = e.made_by(value, op_type)
+    node = e.producer(value, op_type)
     return None if node is None else node.inputs[0]
 
 
-def _less(value: ir.Value | None, number: float) -> ir.Value | None:
+def _without_addend(value: ir.Value | None, number: float) -> ir.Value | None:
     """y, where the value is y + number."""
-    pairs = e.either_way(e.made_by(value, "Add"))
+    pairs = e.operand_orders(e.producer(value, "Add"))
     return next((rest for rest, term in pairs if e.equals(term, number)), None)
 
 
 def _is_multiple(value: ir.Value | None, scale: float, *factors: ir.Value) -> bool:
-    products = _products(value) if value is not None else ()
-    return any(e.about(number, scale) and found == list(factors) for number, found in products)
+    factorizations = _factorizations(value) if value is not None else ()
+    return any(
+        e.is_close(number, scale) and found == list(factors) for number, found in factorizations
+    )
 
 
 def _is_softplus(value: ir.Value | None, x: ir.Value) -> bool:
-    if (where := e.made_by(value, "Where")) is not None:  # torch: x itself beyond a threshold
-        test = e.made_by(where.inputs[0], "Greater")
+    if (where := e.producer(value, "Where")) is not None:  # torch: x itself beyond a threshold
+        test = e.producer(where.inputs[0], "Greater")
         if test is None or test.inputs[0] is not x or where.inputs[1] is not x:
             return False
         return (e.scalar(test.inputs[1]) or 0) >= 10 and _is_softplus(where.inputs[2], x)
-    spelled_out = _argument(_less(_argument(value, "Log"), 1), "Exp")
+    spelled_out = _argument(_without_addend(_argument(value, "Log"), 1), "Exp")
     return x in (_argument(value, "Softplus"), spelled_out)
 
 
 def _is_hard_sigmoid(value: ir.Value, x: ir.Value) -> bool:
-    node = e.made_by(value, "HardSigmoid")
+    node = e.producer(value, "HardSigmoid")
     if node is None or node.inputs[0] is not x:
         return False
-    return e.about(e.attribute(node, "alpha", 0.2), 1 / 6) and e.attribute(node, "beta", 0.5) == 0.5
+    return (
+        e.is_close(e.attribute(node, "alpha", 0.2), 1 / 6) and e.attribute(node, "beta", 0.5) == 0.5
+    )
 
 
 def _relu6_input(value: ir.Value) -> ir.Value | None:
-    if (node := e.made_by(value, "Clip")) is None:
+    if (node := e.producer(value, "Clip")) is None:
         return None
     low = e.attribute(node, "min", e.scalar(e.operand(node, 1)))
     high = e.attribute(node, "max", e.scalar(e.operand(node, 2)))
@@ -83,15 +87,15 @@ def _relu6_input(value: ir.Value) -> ir.Value | None:
 
 
 def _is_erf_gate(value: ir.Value, x: ir.Value) -> bool:
-    return _is_multiple(_argument(_less(value, 1), "Erf"), sqrt(0.5), x)
+    return _is_multiple(_argument(_without_addend(value, 1), "Erf"), sqrt(0.5), x)
 
 
 def _is_tanh_gate(value: ir.Value, x: ir.Value) -> bool:
     """1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))"""
-    inner = _argument(_less(value, 1), "Tanh")
-    for number, factors in _products(inner) if inner is not None else ():
-        if len(factors) == 1 and e.about(number, sqrt(2 / pi)):
-            terms = e.either_way(e.made_by(factors[0], "Add"))
+    inner = _argument(_without_addend(value, 1), "Tanh")
+    for number, factors in _factorizations(inner) if inner is not None else ():
+        if len(factors) == 1 and e.is_close(number, sqrt(2 / pi)):
+            terms = e.operand_orders(e.producer(factors[0], "Add"))
             return any(first is x and _is_cubic_term(second, x) for first, second in terms)
     return False
 
@@ -104,33 +108,33 @@ def _is_cubic_term(value: ir.Value, x: ir.Value) -> bool:
     return any(_is_multiple(value, 0.044715, *cube) for cube in cubes)
 
 
-def _single(op_type: str, node: ir.Node) -> ir.Value | None:
+def _match_op(op_type: str, node: ir.Node) -> ir.Value | None:
     return _argument(node.outputs[0], op_type)
 
 
 def _mish(node: ir.Node) -> ir.Value | None:
-    gated = _gated(node, 1, lambda gate, x: _is_softplus(_argument(gate, "Tanh"), x))
-    return gated or _single("Mish", node)
+    gated = _match_gate(node, 1, lambda gate, x: _is_softplus(_argument(gate, "Tanh"), x))
+    return gated or _match_op("Mish", node)
 
 
 def _silu(node: ir.Node) -> ir.Value | None:
-    return _gated(node, 1, lambda gate, x: _argument(gate, "Sigmoid") is x) or _single(
+    return _match_gate(node, 1, lambda gate, x: _argument(gate, "Sigmoid") is x) or _match_op(
         "Swish", node
     )
 
 
 def _clipped_hardswish(node: ir.Node) -> ir.Value | None:
-    return _gated(node, 1 / 6, lambda gate, x: _less(_relu6_input(gate), 3) is x)
+    return _match_gate(node, 1 / 6, lambda gate, x: _without_addend(_relu6_input(gate), 3) is x)
 
 
 def _hardswish(node: ir.Node) -> ir.Value | None:
-    spelled_out = _gated(node, 1, _is_hard_sigmoid) or _clipped_hardswish(node)
-    return spelled_out or _single("HardSwish", node)
+    spelled_out = _match_gate(node, 1, _is_hard_sigmoid) or _clipped_hardswish(node)
+    return spelled_out or _match_op("HardSwish", node)
 
 
 def _gelu(node: ir.Node) -> ir.Value | None:
-    spelled_out = _gated(node, 0.5, _is_erf_gate) or _gated(node, 0.5, _is_tanh_gate)
-    return spelled_out or _single("Gelu", node)
+    spelled_out = _match_gate(node, 0.5, _is_erf_gate) or _match_gate(node, 0.5, _is_tanh_gate)
+    return spelled_out or _match_op("Gelu", node)
 
 
 FINDERS: Mapping[str, Callable[[ir.Node], ir.Value | None]] = {
@@ -138,9 +142,9 @@ FINDERS: Mapping[str, Callable[[ir.Node], ir.Value | None]] = {
     "silu": _silu,
     "gelu": _gelu,
     "hardswish": _hardswish,
-    "leakyrelu": partial(_single, "LeakyRelu"),
-    "prelu": partial(_single, "PRelu"),
-    "elu": partial(_single, "Elu"),
+    "leakyrelu": partial(_match_op, "LeakyRelu"),
+    "prelu": partial(_match_op, "PRelu"),
+    "elu": partial(_match_op, "Elu"),
     "relu6": lambda node: _relu6_input(node.outputs[0]),
 }
 """Each gives the input of its function, where a node gives that function's result."""
@@ -168,7 +172,7 @@ WRITERS: Mapping[str, Callable[[Editor, ir.Value], ir.Value]] = {
 
 
 def replacement(old: str, new: str) -> Rule:
-    """Another function altogether: the model needs retraining afterwards."""
+    """A rule that replaces one activation with another. The model then needs retraining."""
 
     def rule(editor: Editor, node: ir.Node) -> ir.Value | None:
         x = FINDERS[old](node)
@@ -178,7 +182,7 @@ def replacement(old: str, new: str) -> Rule:
 
 
 def mish_sigmoid(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """tanh(softplus(x)) = u / (2 - u), where u = p (2 - p) and p = sigmoid(x)."""
+    """Compute Mish as x u / (2 - u), where u = p (2 - p) and p = sigmoid(x)."""
     if (x := _mish(node)) is None:
         return None
     two, p = editor.number(2, x), editor.op("Sigmoid", x)
@@ -187,13 +191,13 @@ def mish_sigmoid(editor: Editor, node: ir.Node) -> ir.Value | None:
 
 
 def fuse_hardswish(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """x * clip(x + 3, 0, 6) / 6, as older exporters write it."""
+    """Fuse x * clip(x + 3, 0, 6) / 6, which older exporters write."""
     x = _clipped_hardswish(node)
     return None if x is None else _write_hardswish(editor, x)
 
 
 def fuse_gelu(editor: Editor, node: ir.Node) -> ir.Value | None:
     for approximate, gate in (("none", _is_erf_gate), ("tanh", _is_tanh_gate)):
-        if (x := _gated(node, 0.5, gate)) is not None:
+        if (x := _match_gate(node, 0.5, gate)) is not None:
             return editor.op("Gelu", x, approximate=approximate)
     return None

@@ -1,4 +1,4 @@
-"""Work that a convolution's weights or attributes can take over."""
+"""Rewrites that move work into a convolution's weights or attributes."""
 
 import numpy as np
 import onnx_ir as ir
@@ -17,17 +17,17 @@ def fold_batchnorm(editor: Editor, node: ir.Node) -> ir.Value | None:
     if e.attribute(node, "training_mode") or not e.attribute(node, "spatial", 1):
         return None
     arrays = [array for array in map(e.constant, node.inputs[1:]) if array is not None]
-    if len(arrays) < 4 or (layer := _layer(node.inputs[0])) is None:
+    if len(arrays) < 4 or (layer := _foldable_layer(node.inputs[0])) is None:
         return None
     gain, offset, mean, variance = (array.astype(np.float64) for array in arrays)
     scale = gain / np.sqrt(variance + e.attribute(node, "epsilon", 1e-5))
-    return _affine(editor, layer, scale, offset - mean * scale)
+    return _scale_outputs(editor, layer, scale, offset - mean * scale)
 
 
 def fold_channelwise(editor: Editor, node: ir.Node) -> ir.Value | None:
     """A Mul or Add after a convolution, by a constant that varies only along the channels."""
-    for data, other in e.either_way(node if e.is_op(node, "Mul", "Add") else None):
-        layer = _layer(data)
+    for data, other in e.operand_orders(node if e.is_op(node, "Mul", "Add") else None):
+        layer = _foldable_layer(data)
         if layer is None or layer.op_type == "Gemm" or (array := e.constant(other)) is None:
             continue
         assert layer.inputs[1] is not None
@@ -37,15 +37,15 @@ def fold_channelwise(editor: Editor, node: ir.Node) -> ir.Value | None:
             continue
         values = np.broadcast_to(array.ravel(), channels).astype(np.float64)
         if node.op_type == "Mul":
-            return _affine(editor, layer, values, np.zeros(channels))
+            return _scale_outputs(editor, layer, values, np.zeros(channels))
         if array.size > 1:  # a lone number may be an epsilon, which a bias would round away
-            return _affine(editor, layer, np.ones(channels), values)
+            return _scale_outputs(editor, layer, np.ones(channels), values)
     return None
 
 
-def _layer(value: ir.Value | None) -> ir.Node | None:
+def _foldable_layer(value: ir.Value | None) -> ir.Node | None:
     """The convolution or Gemm that makes `value` for one reader, from weights that may change."""
-    node = e.made_by(value, "Conv", "ConvTranspose", "Gemm")
+    node = e.producer(value, "Conv", "ConvTranspose", "Gemm")
     if node is None or value is None or not e.used_once(value):
         return None
     for weight in (weight for weight in node.inputs[1:] if weight is not None):
@@ -64,9 +64,9 @@ def _channels(layer: ir.Node) -> int:
     return int(shape[1] * e.attribute(layer, "group", 1))
 
 
-def _affine(editor: Editor, layer: ir.Node, scale: Array, shift: Array) -> ir.Value | None:
+def _scale_outputs(editor: Editor, layer: ir.Node, scale: Array, shift: Array) -> ir.Value | None:
     """The layer with each output channel scaled and then shifted."""
-    data, weight, bias = (e.operand(layer, place) for place in range(3))
+    data, weight, bias = (e.operand(layer, index) for index in range(3))
     values, offsets = e.constant(weight), e.constant(bias)
     assert weight is not None and values is not None
     if layer.op_type == "Conv" or e.attribute(layer, "transB"):
@@ -89,8 +89,8 @@ def _affine(editor: Editor, layer: ir.Node, scale: Array, shift: Array) -> ir.Va
 
 
 def fold_padding(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """Zeros that are added around a convolution's input, as its own `pads`."""
-    pad = e.made_by(node.inputs[0], "Pad") if e.is_op(node, "Conv") else None
+    """Move a Pad with zeros into the `pads` of the convolution after it."""
+    pad = e.producer(node.inputs[0], "Pad") if e.is_op(node, "Conv") else None
     if (
         pad is None
         or not _explicit_pads(node)
@@ -117,11 +117,11 @@ def focus_conv(editor: Editor, node: ir.Node) -> ir.Value | None:
 
     Where no plain convolution follows, the slices become a 2x2 one of zeros and ones.
     """
-    if _takes_in_slices(node) and (found := _focus(e.made_by(node.inputs[0], "Concat"))):
+    if _can_absorb_focus(node) and (found := _match_focus(e.producer(node.inputs[0], "Concat"))):
         data, corners = found
         weight, values = node.inputs[1], e.constant(node.inputs[1])
         assert weight is not None and values is not None
-        spread = _spread(values, corners)
+        spread = _interleave_weights(values, corners)
         return editor.like(
             node,
             data,
@@ -132,26 +132,28 @@ def focus_conv(editor: Editor, node: ir.Node) -> ir.Value | None:
             pads=[2 * side for side in e.attribute(node, "pads", [0] * 4)],
             auto_pad="NOTSET",
         )
-    if not (found := _focus(node)) or all(
-        map(_takes_in_slices, node.outputs[0].consumers() or [node])
+    if not (found := _match_focus(node)) or all(
+        map(_can_absorb_focus, node.outputs[0].consumers() or [node])
     ):
         return None
     data, corners = found
     sizes, dtype = e.dims(data) or (), e.dtype(data)
     if len(sizes) != 4 or not isinstance(sizes[1], int) or not dtype or dtype.numpy().kind != "f":
         return None
-    picks = _spread(np.eye(4 * sizes[1], dtype=dtype.numpy())[:, :, None, None], corners)
+    picks = _interleave_weights(
+        np.eye(4 * sizes[1], dtype=dtype.numpy())[:, :, None, None], corners
+    )
     return editor.op("Conv", data, editor.constant(picks), kernel_shape=[2, 2], strides=[2, 2])
 
 
-def _takes_in_slices(node: ir.Node) -> bool:
+def _can_absorb_focus(node: ir.Node) -> bool:
     plain = e.attribute(node, "group", 1) == 1 and set(e.attribute(node, "dilations", [1])) == {1}
     return (
         e.is_op(node, "Conv") and plain and _explicit_pads(node) and e.is_constant(node.inputs[1])
     )
 
 
-def _spread(weight: Array, corners: list[tuple[int, int]]) -> Array:
+def _interleave_weights(weight: Array, corners: list[tuple[int, int]]) -> Array:
     outputs, inputs, height, width = weight.shape
     spread = np.zeros((outputs, inputs // 4, 2 * height, 2 * width), weight.dtype)
     for part, (row, column) in zip(np.split(weight, 4, axis=1), corners, strict=True):
@@ -159,20 +161,20 @@ def _spread(weight: Array, corners: list[tuple[int, int]]) -> Array:
     return spread
 
 
-def _focus(node: ir.Node | None) -> tuple[ir.Value, list[tuple[int, int]]] | None:
+def _match_focus(node: ir.Node | None) -> tuple[ir.Value, list[tuple[int, int]]] | None:
     """The image whose four corners of each 2x2 block are joined here, and their order."""
     if node is None or not e.is_op(node, "Concat") or e.attribute(node, "axis") not in (1, -3):
         return None
-    parts = [part for value in node.inputs if (part := _corner(value))]
+    parts = [part for value in node.inputs if (part := _match_corner(value))]
     corners = [corner for _, corner in parts]
     whole = len(node.inputs) == 4 and sorted(corners) == [(0, 0), (0, 1), (1, 0), (1, 1)]
     return (parts[0][0], corners) if whole and len({data for data, _ in parts}) == 1 else None
 
 
-def _corner(value: ir.Value | None) -> tuple[ir.Value, tuple[int, int]] | None:
+def _match_corner(value: ir.Value | None) -> tuple[ir.Value, tuple[int, int]] | None:
     """For `x[..., row::2, column::2]`, in one Slice or several: x, the row and the column."""
     starts: dict[int, int] = {}
-    while len(starts) < 2 and (node := e.made_by(value, "Slice")) is not None:
+    while len(starts) < 2 and (node := e.producer(value, "Slice")) is not None:
         value, given = node.inputs[0], [e.constant(e.operand(node, n)) for n in range(1, 5)]
         arrays = [array.tolist() for array in given if array is not None]
         sizes = (e.dims(value) if value is not None else None) or ("?",) * 4

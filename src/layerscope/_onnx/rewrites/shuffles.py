@@ -27,8 +27,8 @@ def shuffle_gather(editor: Editor, node: ir.Node) -> ir.Value | None:
 
 def _shuffle(node: ir.Node) -> tuple[ir.Value, Array] | None:
     """The input and the new order of its channels: Reshape to groups, Transpose, Reshape back."""
-    swap = e.made_by(node.inputs[0], "Transpose") if e.is_op(node, "Reshape") else None
-    split = e.made_by(swap.inputs[0], "Reshape") if swap else None
+    swap = e.producer(node.inputs[0], "Transpose") if e.is_op(node, "Reshape") else None
+    split = e.producer(swap.inputs[0], "Reshape") if swap else None
     if not swap or not split or (data := split.inputs[0]) is None:
         return None
     whole, grouped = e.dims(data), e.dims(split.outputs[0])
@@ -47,7 +47,7 @@ def _shuffle(node: ir.Node) -> tuple[ir.Value, Array] | None:
 def _sliced(node: ir.Node) -> slice | None:
     if not e.is_op(node, "Slice"):
         return None
-    start, end, axis = (e.constant(e.operand(node, place)) for place in (1, 2, 3))
+    start, end, axis = (e.constant(e.operand(node, index)) for index in (1, 2, 3))
     if start is None or end is None or axis is None or axis.tolist() != [1]:
         return None
     steps = e.operand(node, 4)

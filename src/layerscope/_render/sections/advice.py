@@ -1,9 +1,9 @@
-"""The roofline's answer and the findings."""
+"""The blocks for "Is this normal?" and for the findings."""
 
 from collections.abc import Iterator, Mapping
 
 from layerscope._analysis.roofline import rate_text, whole_us
-from layerscope._analysis.verdict import times_text, verdict
+from layerscope._analysis.verdict import judge_run
 from layerscope._base import units as units
 from layerscope._records import Effect, Finding, ReportData, Roofline, Run, run_title
 from layerscope._render.blocks import Block, Facts, Message, optional
@@ -23,24 +23,24 @@ EFFECTS: Mapping[Effect, str] = {
 
 def advice_blocks(report: ReportData, *, list_findings: bool = True) -> Iterator[Block]:
     listed = report.findings if list_findings else ()
-    runs = [(n, run) for n, run in enumerate(report.runs) if _is_judged(report, run)]
+    runs = [(n, run) for n, run in enumerate(report.runs) if _shows_verdict(report, run)]
     detailed = [n for n, run in enumerate(report.runs) if run.kernels or run.op_totals]
-    for number, run in runs:
-        own = [finding for finding in report.findings if finding.run == number]
+    for index, run in runs:
+        own = [finding for finding in report.findings if finding.run == index]
         if len(runs) > 1:
-            numbered = number in detailed and len(detailed) > 1  # as above its tables
-            start = f"Run {detailed.index(number) + 1}: " if numbered else ""
+            numbered = index in detailed and len(detailed) > 1  # as above its tables
+            start = f"Run {detailed.index(index) + 1}: " if numbered else ""
             yield Message(start + run_title(run), "heading")
         yield _verdict_facts(run, own)
-        yield from _finding_blocks([f for f in listed if f.run == number], run)
+        yield from _finding_blocks([f for f in listed if f.run == index], run)
     if report.roofline:
         yield Facts.of(f"On {report.roofline.chip}", *_roofline_pairs(report.roofline, None))
-    judged = {number for number, _ in runs}
-    yield from _finding_blocks([f for f in listed if f.run not in judged], None)
+    shown = {index for index, _ in runs}
+    yield from _finding_blocks([f for f in listed if f.run not in shown], None)
 
 
-def _is_judged(report: ReportData, run: Run) -> bool:
-    """A table of many models gets no verdict on each, unless there is something to go by."""
+def _shows_verdict(report: ReportData, run: Run) -> bool:
+    """In a table of many models, only a run with kernels or a bound shows its verdict."""
     if run.error or report.command not in ("explain", "profile", "demo"):
         return False
     bounded = bool(run.roofline and run.roofline.macs)
@@ -49,8 +49,11 @@ def _is_judged(report: ReportData, run: Run) -> bool:
 
 
 def _verdict_facts(run: Run, findings: list[Finding]) -> Facts:
+    verdict = judge_run(run, findings)
     pairs = _roofline_pairs(run.roofline, whole_us(run)) if run.roofline else []
-    return Facts.of("Is this normal?", ("Answer", verdict(run, findings)), *pairs)
+    return Facts.of(
+        "Is this normal?", ("Answer", f"{verdict.message} {verdict.outlook}".strip()), *pairs
+    )
 
 
 def _roofline_pairs(roofline: Roofline, whole: float | None) -> list[tuple[str, str | None]]:
@@ -86,9 +89,9 @@ def _finding_blocks(findings: list[Finding], run: Run | None) -> Iterator[Block]
     if findings:
         ranked = any(finding.max_saving_us for finding in findings) and len(findings) > 1
         yield Message("What to change" + ", by the most each could save" * ranked, "heading")
-    for place, finding in enumerate(findings, 1):
+    for rank, finding in enumerate(findings, 1):
         yield Facts.of(
-            f"{place}. {finding.message}",
+            f"{rank}. {finding.message}",
             ("Advice", finding.advice),
             ("Saves", _saving(finding, run)),
             ("Outputs", EFFECTS.get(finding.effect, finding.effect)),
@@ -101,7 +104,7 @@ def _finding_blocks(findings: list[Finding], run: Run | None) -> Iterator[Block]
 def _saving(finding: Finding, run: Run | None) -> str | None:
     if finding.max_saving_us is None:
         return "not known, as rows are missing" if run and run.partial else None
-    speedup = optional(lambda ratio: f", or {times_text(ratio)}", finding.max_speedup)
+    speedup = optional(lambda ratio: f", a speed-up of {units.rate(ratio)}x", finding.max_speedup)
     margin = f", with {MARGIN}" if run and run.samples_us else ""
     return f"at most {exact_time(finding.max_saving_us)}{speedup}{margin}"
 
