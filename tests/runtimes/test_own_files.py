@@ -92,7 +92,7 @@ def test_it_computes_on_the_users_values(make, tmp_path):
 @makers
 @pytest.mark.parametrize(
     ("given", "message"),
-    [("z=1x4", "no input called z"), ("1x2x2", "does not fit"), (["1x4", "1x4"], "2 inputs")],
+    [("z=1x4", "no input named z"), ("1x2x2", "does not fit"), (["1x4", "1x4"], "2 inputs")],
 )
 def test_inputs_that_do_not_fit_are_refused(make, given, message, tmp_path):
     with pytest.raises(layerscope.LayerscopeError, match=message):
@@ -125,7 +125,7 @@ def test_profile_lists_its_kernels_or_says_that_it_cannot(make, timed, tmp_path)
 def test_an_ncnn_file_without_shapes_or_weights(tmp_path):
     path = ncnn(tmp_path, shape="")
     (tmp_path / "m.bin").unlink()
-    with pytest.raises(layerscope.LayerscopeError, match="-i x="):
+    with pytest.raises(layerscope.LayerscopeError, match="--input x="):
         layerscope.bench(path)
     (run,) = layerscope.bench(path, "1x4", **QUICK).runs
     assert run.latency_us.median > 0 and any("no m.bin" in warning for warning in run.warnings)

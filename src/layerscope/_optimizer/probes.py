@@ -162,7 +162,7 @@ def _resize_feeds(
     specs = []
     for port in declared:
         spec = replace(binding.specs[port.name], dtype=None)
-        shape, batch = list(spec.shape), ports.batch_axis(port)
+        shape, batch = list(spec.shape), port.batch_axis
         for axis, dim in enumerate(port.dims or () if port.is_tensor else ()):
             if axis == batch:
                 shape[axis] += more

@@ -2,6 +2,7 @@
 
 from layerscope._request.dataset import Dataset, Feeds, Outputs, Sample
 from layerscope._request.inputs import Array, InputSpec, make_array, parse_inputs
+from layerscope._request.ports import Port
 from layerscope._request.source import Loaded, ModelOptions, Source
 from layerscope._request.target import Schedule, Target, TargetOptions
 
@@ -13,6 +14,7 @@ __all__ = [
     "Loaded",
     "ModelOptions",
     "Outputs",
+    "Port",
     "Sample",
     "Schedule",
     "Source",

@@ -1,9 +1,9 @@
-"""The forms that `--input` and the `input` argument take, and arrays made to fit them."""
+"""Parses `--input` and the `input` argument, and makes arrays that fit them."""
 
 import os
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from numbers import Integral
@@ -49,65 +49,65 @@ class InputSpec:
     items: "tuple[InputSpec, ...]" = ()
 
 
-def parse_inputs(value: Any) -> tuple[InputSpec, ...]:
-    """Takes a shape, a text form, a path, an array or tensor, or a list or dict of those."""
-    specs = () if value is None else tuple(_specs(value))
+def parse_inputs(value: object) -> tuple[InputSpec, ...]:
+    """Parse a shape, a text form, a path, an array or tensor, or a list or dict of those."""
+    specs = () if value is None else tuple(_parse_value(value))
     names = [spec.name for spec in specs if spec.name]
     if twice := {name for name in names if names.count(name) > 1}:
         raise LayerscopeError(f"The input {min(twice)} is given twice. Give each input once.")
     return specs
 
 
-def _specs(value: Any) -> list[InputSpec]:
+def _parse_value(value: object) -> list[InputSpec]:
     if isinstance(value, InputSpec):
         return [value]
     if isinstance(value, str | os.PathLike):
-        return _from_text(os.fspath(value))
+        return _parse_text(os.fspath(value))
     if isinstance(value, Mapping):
-        return [_named(str(name), _specs(item), item) for name, item in value.items()]
+        return [_name_input(str(name), _parse_value(item), item) for name, item in value.items()]
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         dtype = str(value.dtype).rpartition(".")[2].lower()
         return [InputSpec(tuple(map(int, value.shape)), dtype=dtype, data=value)]
     if isinstance(value, tuple | list):
         if value and all(dim is None or isinstance(dim, int | float | Integral) for dim in value):
-            return [InputSpec(_checked_shape(value, str(tuple(value))))]
-        return [spec for item in value for spec in _specs(item)]
+            return [InputSpec(_check_shape(value, str(tuple(value))))]
+        return [spec for item in value for spec in _parse_value(item)]
     raise LayerscopeError(
         f"{value!r:.60} is not an input. Give a shape such as (1, 3, 224, 224), a tensor, or a "
         "dict of them by name; pass any other argument of the model through args= and kwargs=."
     )
 
 
-def _named(name: str, specs: list[InputSpec], given: Any) -> InputSpec:
+def _name_input(name: str, specs: list[InputSpec], given: object) -> InputSpec:
     nested = isinstance(given, list) and given and not isinstance(given[0], Integral)
     if nested or len(specs) > 1:
         return InputSpec(name=name, items=tuple(specs))
     return replace(specs[0], name=name) if specs else InputSpec(name=name)
 
 
-def _from_text(text: str) -> list[InputSpec]:
+def _parse_text(text: str) -> list[InputSpec]:
     name, _, form = ("", "", text) if os.path.isfile(text) else text.strip().rpartition("=")
     form = form.strip()
     if form.lower().endswith((".npy", ".npz")) or os.path.isfile(form):
-        specs = _from_file(form)
+        specs = _read_file(form)
         if name and len(specs) > 1:
             raise LayerscopeError(f"{form} names its own arrays. Leave out '{name}='.")
     elif listed := re.fullmatch(r"\[(.*[xX×].*)\](:\w+)?", form):
         members = [member.strip() for member in listed[1].split(",")]
         forms = [member if ":" in member else member + (listed[2] or "") for member in members]
-        specs = [InputSpec(items=tuple(map(_from_shape, forms)))]
+        specs = [InputSpec(items=tuple(map(_parse_shape, forms)))]
     else:
-        specs = [_from_shape(form)]
+        specs = [_parse_shape(form)]
     return [replace(spec, name=name.strip()) for spec in specs] if name else specs
 
 
-def _from_shape(form: str) -> InputSpec:
+def _parse_shape(form: str) -> InputSpec:
     dims, _, dtype = form.partition(":")
     dims = dims.strip("()[] ").rstrip(",")
     parts = [] if dims == "scalar" else [part.strip() for part in re.split(r"[xX×*,]", dims)]
     if not all(re.fullmatch(r"-?[0-9]{1,30}", part) for part in parts):
         raise LayerscopeError(f"Can't read the input '{form}'. Write it with numbers, {_FORMS}.")
-    shape = _checked_shape([int(part) for part in parts], form)
+    shape = _check_shape([int(part) for part in parts], form)
     return InputSpec(shape, dtype=dtype_name(dtype) if dtype else None)
 
 
@@ -122,13 +122,13 @@ def dtype_name(text: str) -> str:
     return name
 
 
-def _checked_shape(dims: Any, shown: str) -> Shape:
-    if not all(isinstance(dim, Integral) and int(dim) >= 0 for dim in dims):
+def _check_shape(dims: Sequence[object], shown: str) -> Shape:
+    shape = tuple(int(dim) if isinstance(dim, Integral) else -1 for dim in dims)
+    if min(shape, default=0) < 0:
         raise LayerscopeError(
             f"The input shape {shown} has a negative or missing dimension. "
             "Give each one its size, the batch included, such as 1x3x224x224."
         )
-    shape = tuple(map(int, dims))
     if shape and shape[0] == 0:
         raise LayerscopeError(f"The input shape {shown} is empty. Give a batch of 1 or more.")
     if prod(dim or 1 for dim in shape) > MAX_ELEMENTS:
@@ -138,20 +138,20 @@ def _checked_shape(dims: Any, shown: str) -> Shape:
     return shape
 
 
-def _from_file(name: str) -> list[InputSpec]:
+def _read_file(name: str) -> list[InputSpec]:
     return [
-        replace(_specs(array)[0], name=None if is_unnamed(key) else key)
+        replace(_parse_value(array)[0], name=None if is_unnamed(key) else key)
         for key, array in read_arrays(check_input_file(name, "input")).items()
     ]
 
 
 def is_unnamed(key: str) -> bool:
-    """numpy calls the arrays that were saved without a name arr_0, arr_1, ..."""
+    """Whether numpy made this name up: it calls unnamed arrays arr_0, arr_1 and so on."""
     return bool(re.fullmatch(r"arr_\d+", key))
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    """Those of an .npz by name, or the one of an .npy as unnamed."""
+    """Read the arrays of an .npz by name. The one array of an .npy is called arr_0."""
     import numpy as np
 
     try:
@@ -168,7 +168,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 def make_array(spec: InputSpec, dtype: str = "float32", seed: int = 0) -> Array:
-    """The spec's own data, or seeded values of its shape. `dtype` applies where it has none.
+    """Return the spec's own data, or seeded values. `dtype` is used if the spec has none.
 
     Floats are standard normal. Bytes span their range, as in an image. Other integers are 0 or
     1, which any embedding accepts, and a mask or a length is all ones.

@@ -12,15 +12,15 @@ from layerscope._base.files import PathLike
 from layerscope._request.inputs import InputSpec, parse_inputs
 
 USUAL_INPUTS = "Took the model's usual inputs"
-"""How the note starts that a model gets where no input was given."""
+"""The start of the note that is added when no input was given."""
 
 
 class ModelOptions(TypedDict, total=False):
     """The keywords that every function taking a model accepts."""
 
-    args: Sequence[Any] | None
-    kwargs: Mapping[str, Any] | None
-    arg: Mapping[str, Any] | Sequence[str] | None
+    args: Sequence[object] | None
+    kwargs: Mapping[str, object] | None
+    arg: Mapping[str, object] | Sequence[str] | None
     checkpoint: PathLike | None
     pretrained: bool
     class_: str | None
@@ -29,7 +29,7 @@ class ModelOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Source:
-    """`model` is an object, a path or a MODEL string.
+    """A model as the user gave it: an object, a path or a MODEL string, with its options.
 
     `args` and `kwargs` go to its forward in place of `inputs`; `arg` goes to its constructor.
     `batch` replaces the first dimension of every input, whether given or known to the model.
@@ -37,9 +37,9 @@ class Source:
 
     model: Any
     inputs: tuple[InputSpec, ...] = ()
-    args: Sequence[Any] | None = None
-    kwargs: Mapping[str, Any] | None = None
-    arg: Mapping[str, Any] | None = None
+    args: Sequence[object] | None = None
+    kwargs: Mapping[str, object] | None = None
+    arg: Mapping[str, object] | None = None
     checkpoint: PathLike | None = None
     pretrained: bool = False
     class_: str | None = None
@@ -47,11 +47,14 @@ class Source:
     batch: int | None = None
 
     @classmethod
-    def of(cls, model: Any, inputs: Any, options: ModelOptions) -> "Source":
+    def of(cls, model: object, inputs: object, options: ModelOptions) -> "Source":
         if unknown := options.keys() - ModelOptions.__optional_keys__:
             hint = ". Use the report's save()" if unknown & {"save", "format"} else ""
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}{hint}")
-        fields: dict[str, Any] = {**options, "arg": _constructor_arguments(options.get("arg"))}
+        fields: dict[str, Any] = {
+            **options,
+            "arg": _parse_constructor_arguments(options.get("arg")),
+        }
         source = cls(model, parse_inputs(inputs), **fields)
         if source.inputs and source.args is not None:
             raise LayerscopeError("Give the inputs either as shapes or as args=, not as both.")
@@ -83,15 +86,15 @@ class Loaded:
     warnings: tuple[str, ...] = ()  # of the export that made this file
 
 
-def _constructor_arguments(arg: Any) -> Mapping[str, Any] | None:
+def _parse_constructor_arguments(arg: object) -> Mapping[str, object] | None:
     if arg is None or isinstance(arg, Mapping):
         return arg
     texts = arg if isinstance(arg, list | tuple) else [arg]
-    return dict(_constructor_argument(str(text)) for text in texts)
+    return dict(_parse_constructor_argument(str(text)) for text in texts)
 
 
-def _constructor_argument(text: str) -> tuple[str, Any]:
-    """The value is read as JSON or as a Python literal; anything else is a string."""
+def _parse_constructor_argument(text: str) -> tuple[str, object]:
+    """Read the value as JSON or as a Python literal. Anything else stays a string."""
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise LayerscopeError(f"Can't read --arg {text}. Write it like --arg num_classes=10.")

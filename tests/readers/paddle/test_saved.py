@@ -102,12 +102,12 @@ def test_suppression_is_taken_at_its_limit_and_says_so(saved, suffix):
 @pytest.mark.parametrize(
     ("name", "given_input", "words"),
     [
-        ("reader", None, r"x \(\?x3x16x\?\) is free.*--input x=1x3x16x224"),
+        ("reader", None, r"x \(\?x3x16x\?\).*--input x=1x3x16x224"),
         ("resnet", "1x3x28x28", "x=1x3x28x28: conv2d.* takes 1 channel, not 3"),
-        ("resnet", "1x28x28", "has 3 dimensions.*--input x=1x1x28x28"),
-        ("resnet", "image=1x1x28x28", "no input called image.*x "),
-        ("resnet", "1x1x28x28:int64", "is float32, not int64"),
-        ("resnet", ["1x1x28x28", "1x2"], "Too many inputs"),
+        ("resnet", "1x28x28", "does not fit.*--input x=1x1x28x28"),
+        ("resnet", "image=1x1x28x28", "no input named image.*x "),
+        ("resnet", "1x1x28x28:int64", "is float32 in the model, not int64"),
+        ("resnet", ["1x1x28x28", "1x2"], "2 inputs were given"),
         ("windows", "1x4x2x2", "window for only 2x2"),
     ],
 )

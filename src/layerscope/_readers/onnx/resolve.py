@@ -74,17 +74,17 @@ def input_values(binding: Binding) -> list[Value]:
     for port in binding.ports:
         spec = binding.specs.get(port.name)
         if spec is None:
-            values.append(Value(port.name, None, port.dtype))
+            values.append(Value(port.name, None, port.type_code))
         elif port.is_tensor:
             values.append(_input_value(port, port.name, spec))
         else:
             items = [_input_value(port, f"{port.name}[{n}]", s) for n, s in enumerate(spec.items)]
-            values.append(Value(port.name, None, port.dtype, items=tuple(items)))
+            values.append(Value(port.name, None, port.type_code, items=tuple(items)))
     return values
 
 
 def _input_value(port: ports.Port, name: str, spec: InputSpec) -> Value:
-    value = Value(name, spec.shape, port.dtype)
+    value = Value(name, spec.shape, port.type_code)
     if spec.data is not None and prod(spec.shape) <= SMALL:
         data = port_array(port, spec)
         value.data = data if data.dtype.kind in "biuf" else None

@@ -13,11 +13,12 @@ from layerscope._readers.paddle import calls
 from layerscope._readers.paddle.backward import backward_of
 from layerscope._readers.paddle.calls import Call, dtype_name
 from layerscope._readers.paddle.graph import build_ops
-from layerscope._readers.paddle.ports import Port, bound
+from layerscope._readers.paddle.ports import bind
 from layerscope._readers.paddle.state import evaluating, has_values, is_statistic
 from layerscope._readers.paddle.tracer import Observer, Sublayer, Tracer, list_sublayers
 from layerscope._records import Graph, Weight, storage_bytes
-from layerscope._request import Array, Loaded, Source
+from layerscope._request import Array, Loaded, Port, Source
+from layerscope._request.binding import require_sizes
 from layerscope._worker.paddle_errors import describe_paddle_error
 
 
@@ -70,8 +71,9 @@ def _build_call(layer: paddle.nn.Layer, source: Source) -> tuple[Call, tuple[str
     specs = source.inputs
     notes: tuple[str, ...] = ()
     if not specs:
-        known, notes = bound(_declared_inputs(layer, source.model), (), None)
-        specs = tuple(replace(spec, name=None) for spec in known)
+        require_sizes(binding := bind(_declared_inputs(layer, source.model), Source(None)))
+        specs = tuple(replace(spec, name=None) for spec in binding.specs.values())
+        notes = tuple(binding.notes)
     args, kwargs = calls.from_specs(layer, specs)
     untyped = any(spec.dtype is None for spec in specs)
     if untyped and _has_embedding(layer) and not _accepts(layer, args, {**kwargs, **extra}):
@@ -91,7 +93,7 @@ def _declared_inputs(layer: paddle.nn.Layer, model: paddle.Model) -> list[Port]:
             "batch, such as --input 1x3x224x224, or (1, 3, 224, 224) in Python."
         )
     return [
-        Port(spec.name or f"input_{index}", tuple(spec.shape), dtype_name(spec.dtype))
+        Port.of(spec.name or f"input_{index}", spec.shape, dtype_name(spec.dtype))
         for index, spec in enumerate(specs)
     ]
 

@@ -17,11 +17,12 @@ from layerscope._readers.paddle.geometry import MismatchError
 from layerscope._readers.paddle.graph import build_ops
 from layerscope._readers.paddle.nodes import UNRESOLVED, Value, values_in
 from layerscope._readers.paddle.parameters import Extent
-from layerscope._readers.paddle.ports import Port, bound
+from layerscope._readers.paddle.ports import bind
 from layerscope._readers.paddle.program import Program, variables
 from layerscope._readers.paddle.walk import Walk
 from layerscope._records import Graph, Module, Op, Weight, storage_bytes
-from layerscope._request import Array, InputSpec, Loaded, Source, make_array
+from layerscope._request import Array, InputSpec, Loaded, Port, Source, make_array
+from layerscope._request.binding import make_feeds, require_sizes
 
 MAX_PROGRAM_BYTES = 2**31
 
@@ -37,7 +38,7 @@ def load(source: Source, *, run: bool) -> Loaded:
             "args= and kwargs= are for a layer. Give a saved model's inputs as shapes or arrays."
         )
     program = _read_program(path)
-    _, notes = bound(_ports(program), source.inputs, source.batch)
+    notes = tuple(bind(_ports(program), source).notes)
     if run:
         parameters.extents(program, path)
     return Loaded(path.name, "paddle-inference", source, path, notes=notes)
@@ -72,17 +73,17 @@ def _read_program(path: Path) -> Program:
 
 def _ports(program: Program) -> list[Port]:
     declared = [(name, program.declared[name]) for name in program.main.inputs]
-    return [Port(str(name), dims or (), dtype) for name, (dims, dtype) in declared]
+    return [Port.of(str(name), dims or (), dtype) for name, (dims, dtype) in declared]
 
 
 def _specs(loaded: Loaded, program: Program) -> tuple[InputSpec, ...]:
-    return bound(_ports(program), loaded.source.inputs, loaded.source.batch)[0]
+    require_sizes(binding := bind(_ports(program), loaded.source))
+    return tuple(binding.specs[port.name] for port in binding.ports)
 
 
 def feeds(loaded: Loaded) -> dict[str, Array]:
     assert loaded.path
-    specs = _specs(loaded, _read_program(loaded.path))
-    return {str(spec.name): _array(spec, seed) for seed, spec in enumerate(specs)}
+    return make_feeds(bind(_ports(_read_program(loaded.path)), loaded.source))
 
 
 def _array(spec: InputSpec, seed: int = 0) -> Array:
@@ -111,7 +112,7 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
     inputs = [_input(spec) for spec in specs]
     stored = dict(_stored_values(program, extents))
     resized = [
-        p for p, spec in zip(_ports(program), specs, strict=True) if not p.admits(spec.shape)
+        p for p, spec in zip(_ports(program), specs, strict=True) if not p.accepts(spec.shape)
     ]
     walk = Walk(program, {**stored, **{v.name: v for v in inputs}}, as_saved=not resized)
     outputs = _run_walk(walk, program, loaded.path, inputs)
