@@ -14,6 +14,7 @@ from onnx import numpy_helper
 
 from layerscope._measure.latency import measure
 from layerscope._request import Loaded, Schedule, Source, Target
+from layerscope._runtimes import RUNTIMES
 from layerscope._sessions.job import Job
 
 
@@ -68,6 +69,7 @@ def job_for(folder, runtime, device, runner, feeds=None, options=None, **target)
     file = folder / 'a model\'s; "name".bin'
     file.write_bytes(b"weights")
     return Job(
+        RUNTIMES[runtime],
         Loaded("net", runtime, Source(file), path=file),
         Target(runtime, device, runner=runner, **target),
         (file,),

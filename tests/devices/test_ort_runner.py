@@ -13,8 +13,9 @@ import pytest
 import layerscope
 from layerscope import _readers, _runtimes
 from layerscope._api.build_runner import build_runner
-from layerscope._measure.latency import open_session
 from layerscope._request import Source, Target, parse_inputs
+from layerscope._sessions.opening import open_session
+from layerscope._sessions.session import NoOutputsError
 from tests.devices.parts import need, parsed, run_folders, script
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -26,8 +27,8 @@ EM_AARCH64 = (183).to_bytes(2, "little")
 def outputs_of(model, feeds, runner, folder, device="cpu"):
     loaded = _readers.load(Source(model, parse_inputs(feeds)), run=True)
     job = _runtimes.prepare(loaded, Target("onnxruntime", device, runner=runner), folder)
-    with open_session(job) as subject:
-        return subject.outputs()
+    with open_session(job) as session:
+        return session.infer()
 
 
 def test_outputs_of_every_kind_come_back(device, our_runner, tmp_path):
@@ -38,15 +39,32 @@ def test_outputs_of_every_kind_come_back(device, our_runner, tmp_path):
     )
     x = np.asfortranarray(np.arange(-2, 4, dtype=np.float32).reshape(2, 3))
     got = outputs_of(model, {"x": x, "k": np.array(21)}, our_runner, tmp_path, device)
+    assert list(got) == ["h", "m", "b", "s[0]", "s[1]"]
     for actual, expected in zip(
-        got, [x.astype("float16"), np.array(42), x > 0, x, -x], strict=True
+        got.values(), [x.astype("float16"), np.array(42), x > 0, x, -x], strict=True
     ):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 def test_text_outputs_are_unknown_rather_than_wrong(our_runner, tmp_path):
     model = parsed("g (float[2] x) => (string[2] y) { y = Cast<to=8>(x) }", tmp_path / "text.onnx")
-    assert outputs_of(model, {"x": np.ones(2, np.float32)}, our_runner, tmp_path) is None
+    with pytest.raises(NoOutputsError, match="text"):
+        outputs_of(model, {"x": np.ones(2, np.float32)}, our_runner, tmp_path)
+
+
+@pytest.mark.parametrize("uses_runner", [True, False])
+def test_samples_of_any_size_are_inferred(device, our_runner, uses_runner, tmp_path):
+    model = parsed("g (float[n] x, float k) => (float[n] y) { y = Mul(x, k) }", tmp_path / "m.onnx")
+    samples = [{"x": np.arange(n, dtype="f"), "k": np.array(n, "f")} for n in (1, 2, 3, 0, 70_001)]
+    loaded = _readers.load(Source(model, parse_inputs(samples[1])), run=True)
+    how = {"runner": our_runner} if uses_runner else {"python": sys.executable}
+    job = _runtimes.prepare(loaded, Target("onnxruntime", device, **how), tmp_path)
+    with open_session(job) as session:
+        for feeds, outputs in zip(samples, session.infer_each(samples), strict=True):
+            np.testing.assert_array_equal(outputs["y"], feeds["x"] * feeds["k"], strict=True)
+        next(stopped := session.infer_each(samples))
+        stopped.close()
+        assert list(session.infer()["y"]) == [0, 2] and len(session.sample(3, False)) == 3
 
 
 def test_it_gives_samples_memory_and_layers(device, our_runner, net, home):

@@ -9,10 +9,12 @@ import pytest
 
 import layerscope
 from layerscope._base.errors import LayerscopeError
-from layerscope._measure.latency import measure, open_session
+from layerscope._measure.latency import measure
 from layerscope._measure.output_checks import check_conversion
 from layerscope._records import Latency
 from layerscope._request import Schedule, Target
+from layerscope._runtimes import RUNTIMES, check_runner
+from layerscope._sessions.opening import trace_job
 from layerscope._sessions.remote import find_runner
 from tests.devices.parts import calls, job_for, need, parsed, run_folders, run_of, script, stand_in
 from tests.runtimes.models import Deceiving
@@ -96,8 +98,8 @@ def test_benchmark_model_times_the_whole_and_each_layer(device, tmp_path):
     assert run.latency_us == Latency(mean=10_000, min=9_000, max=12_000)
     assert (run.load_us, run.first_run_us) == (7_500, 50_000)
     assert not any("profiling" in word for call in calls(tmp_path) for word in call["words"])
-    with open_session(job) as subject:
-        kernels = subject.kernels(3)["kernels"]
+    with trace_job(job, 3, None) as trace:
+        kernels = trace.kernels
     assert [(one.op, one.time_us) for one in kernels] == [("CONV_2D", 7_500), ("SOFTMAX", 2_500)]
 
 
@@ -128,8 +130,8 @@ def test_a_torch_model_is_converted_and_timed_on_the_phone(cli, tmp_path):
 
 def test_a_program_with_no_layer_times_gives_no_kernels(tmp_path):
     job = job_for(tmp_path, "executorch", "cpu", stand_in(tmp_path, "executor_runner"))
-    with open_session(job) as subject:
-        assert subject.kernels(3) == {"kernels": ()}
+    with trace_job(job, 3, None) as trace:
+        assert not (trace.kernels or trace.events)
 
 
 def test_perf_test_gives_each_time_and_a_trace(device, net, tmp_path):
@@ -194,7 +196,9 @@ def test_a_binary_brings_only_the_libraries_that_it_needs(device, tmp_path, home
 def test_a_folder_serves_each_runtime_its_own_runner(tmp_path):
     runners = {"ncnn": "benchncnn", "litert": "benchmark_model"}
     for runtime, name in runners.items():
-        assert stand_in(tmp_path, name) == find_runner(Target(runtime, runner=tmp_path))
+        assert stand_in(tmp_path, name) == find_runner(
+            RUNTIMES[runtime], Target(runtime, runner=tmp_path)
+        )
 
 
 @pytest.mark.parametrize(
@@ -208,5 +212,5 @@ def test_a_folder_serves_each_runtime_its_own_runner(tmp_path):
 )
 def test_a_bad_runner_is_bad_input(target, message):
     with pytest.raises(LayerscopeError, match=message) as caught:
-        find_runner(target)
+        check_runner(RUNTIMES[target.runtime], target)
     assert caught.value.exit_status == 2

@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 from layerscope import _readers
 from layerscope._readers.pytorch.state import preserved_globals
 from layerscope._request import Source
-from layerscope._runtimes.torch.kernels import timed_kernels
+from layerscope._runtimes.torch.kernels import time_operators
 from layerscope._worker.adapters.onnxruntime import bound_run
 from layerscope._worker.adapters.torch import place_on_device
 from tests.models import save_model
@@ -46,7 +46,7 @@ def test_a_batch_norm_under_another_name_keeps_its_time():
     x = torch.ones(1, 3, 8, 8)
     graph = _readers.read(_readers.load(Source(counted, args=(x,)), run=True))
     with preserved_globals():
-        kernels = timed_kernels((timed, (x,), {}), x.device, graph, 1)
+        kernels = time_operators((timed, (x,), {}), x.device, graph, 1)
     assert [(one.op, one.layers) for one in kernels] == [
         ("aten.convolution", ("0",)),
         ("aten._native_batch_norm_legit_no_training", ("1",)),

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from layerscope._base.errors import RunError
-from layerscope._measure.latency import measure, planned_run
+from layerscope._measure.latency import measure
 from layerscope._records import Latency
 from layerscope._request import Loaded, Schedule, Source, Target
-from layerscope._sessions.job import Job
+from layerscope._runtimes.onnxruntime import RUNTIME
+from layerscope._sessions.job import Job, plan_run
 from layerscope._worker import timing
 
 
@@ -26,7 +27,7 @@ class FakeClock:
         self.now += int(next(self._times) * 1000)
 
 
-class FakeSubject:
+class FakeSession:
     def __init__(self, name, turns, times_us, fails_at=None):
         self.name, self.turns, self.times, self.fails_at = name, turns, times_us, fails_at
         self.closed = 0
@@ -50,9 +51,12 @@ class FakeSubject:
         self.closed += 1
 
 
-def measured(subjects, schedule):
-    jobs = [Job(Loaded(one.name, "onnx", Source(None)), Target("onnxruntime")) for one in subjects]
-    by_name = {subject.name: subject for subject in subjects}
+def measured(sessions, schedule):
+    jobs = [
+        Job(RUNTIME, Loaded(one.name, "onnx", Source(None)), Target("onnxruntime"))
+        for one in sessions
+    ]
+    by_name = {session.name: session for session in sessions}
     return [one.run for one in measure(jobs, schedule, lambda job, _: by_name[job.loaded.name])]
 
 
@@ -81,10 +85,10 @@ def test_statistics_agree_with_numpy():
     )
 
 
-def test_subjects_take_turns_and_neither_is_always_first():
+def test_sessions_take_turns_and_neither_is_always_first():
     turns = []
     runs = measured(
-        [FakeSubject(n, turns, itertools.repeat(10.0)) for n in "ab"], Schedule(runs=45)
+        [FakeSession(n, turns, itertools.repeat(10.0)) for n in "ab"], Schedule(runs=45)
     )
     assert turns[:6] == list("abbaab")
     assert [len(run.samples_us) for run in runs] == [45, 45]
@@ -96,14 +100,14 @@ def test_subjects_take_turns_and_neither_is_always_first():
 
 
 def test_the_default_fills_its_time():
-    subject = FakeSubject("a", [], itertools.repeat(1000.0))
-    (run,) = measured([subject], replace(Schedule(), seconds=0.5))
+    session = FakeSession("a", [], itertools.repeat(1000.0))
+    (run,) = measured([session], replace(Schedule(), seconds=0.5))
     assert len(run.samples_us) == 500
 
 
 def test_a_failure_costs_one_row_and_gives_no_latency():
     turns = []
-    good, bad = (FakeSubject(n, turns, itertools.repeat(10.0), n == "b" and 3) for n in "ab")
+    good, bad = (FakeSession(n, turns, itertools.repeat(10.0), n == "b" and 3) for n in "ab")
     runs = measured([good, bad], Schedule(runs=20))
     assert [(run.error, run.latency_us.median) for run in runs] == [
         (None, 10),
@@ -113,8 +117,8 @@ def test_a_failure_costs_one_row_and_gives_no_latency():
 
 
 def test_a_noisy_machine_is_reported():
-    (run,) = measured([FakeSubject("a", [], itertools.cycle([10.0, 20.0]))], Schedule(runs=20))
-    assert "noisy" in run.warnings[0]
+    (run,) = measured([FakeSession("a", [], itertools.cycle([10.0, 20.0]))], Schedule(runs=20))
+    assert run.noisy and "noisy" in run.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -134,4 +138,4 @@ def test_waiting_for_a_core_counts_where_it_moves_the_median(times_us, waited_us
 @pytest.mark.parametrize(("shape", "batch"), [((3, 3, 8, 8), 3), ((3, 8, 8), None), ((), None)])
 def test_an_image_s_channels_are_not_taken_for_a_batch(shape, batch):
     loaded = Loaded("m", "onnx", Source(None))
-    assert planned_run(Job(loaded, Target(""), feeds={"x": np.zeros(shape)})).batch == batch
+    assert plan_run(Job(RUNTIME, loaded, Target(""), feeds={"x": np.zeros(shape)})).batch == batch

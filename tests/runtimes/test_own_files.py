@@ -9,8 +9,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 import layerscope
 from layerscope import _readers, _runtimes
-from layerscope._measure.latency import open_session
 from layerscope._request import Source, Target, parse_inputs
+from layerscope._sessions.opening import open_session
 from tests.runtimes import models
 
 QUICK = {"runs": 3, "warmup": 1, "threads": 1}
@@ -85,8 +85,11 @@ def test_it_runs_on_its_own_runtime_with_the_inputs_that_it_declares(make, tmp_p
 def test_it_computes_on_the_users_values(make, tmp_path):
     loaded = _readers.load(Source(make(tmp_path), parse_inputs({"x": X})), run=True)
     job = _runtimes.prepare(loaded, Target(_runtimes.own_runtime(loaded)), tmp_path)
-    with open_session(job) as subject:
-        np.testing.assert_allclose(subject.outputs()[0], X @ WEIGHT.T, rtol=1e-2)
+    with open_session(job) as session:
+        (name,) = job.feeds
+        for feeds, values in ((None, X), ({name: 3 * X}, 3 * X), (None, X)):
+            (output,) = session.infer(feeds).values()
+            np.testing.assert_allclose(output, values @ WEIGHT.T, rtol=1e-2)
 
 
 @makers

@@ -106,6 +106,7 @@ def merge_runs(runs: Sequence[Run]) -> Run:
         runs[0],
         latency_us=Latency.of(samples) if samples else runs[0].latency_us,
         samples_us=samples,
+        noisy=any(run.noisy for run in runs),
         round_sizes=tuple(size for run in runs for size in run.round_sizes),
         warnings=tuple(dict.fromkeys(warning for run in runs for warning in run.warnings)),
         **{name: typical(name) for name in figures},  # type: ignore[arg-type]

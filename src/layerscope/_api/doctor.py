@@ -14,14 +14,8 @@ from layerscope._devices.device import SHORT_TIMEOUT_S, run_client
 from layerscope._request import Target
 from layerscope._runtimes import RUNTIMES
 from layerscope._sessions import board_python, runner_build
+from layerscope._sessions.job import Runtime
 from layerscope._worker import host
-
-_DISTRIBUTIONS = {
-    "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
-    "paddle": ("paddlepaddle", "paddlepaddle-gpu"),
-}
-_CONVERTERS = {"ncnn": ("pnnx", install_command("ncnn"))}
-_RKNN = "Install Rockchip's rknn-toolkit2 in an environment of its own, and give its --python."
 
 
 class Item(NamedTuple):
@@ -32,31 +26,28 @@ class Item(NamedTuple):
 
 
 def doctor(devices: Sequence[str] = ()) -> dict[str, list[Item]]:
-    """Only the `devices` that are named get contacted."""
+    """List the runtimes, devices and runners. Only the named `devices` are contacted."""
     targets = [Target("", name) for name in devices]
-    asked = [_examined(target.device) for target in targets if target.is_remote]
+    asked = [_examine_device(target.device) for target in targets if target.is_remote]
     known = [Item("cpu", True, host.processor()), *_gpus(), *_phones(), _ssh()]
     return {
-        "runtimes": [_runtime(name) for name in RUNTIMES],
+        "runtimes": list(map(_examine_runtime, RUNTIMES.values())),
         "devices": list({item.name: item for item in known + asked}.values()),
         "runners": list(_runners()),
     }
 
 
-def _runtime(name: str) -> Item:
-    package, extra = RUNTIMES[name].package or name, RUNTIMES[name].extra
-    if not importlib.util.find_spec(package):
-        return Item(name, False, remedy=_RKNN if name == "rknn" else install_command(extra))
-    converter, command = _CONVERTERS.get(name, (package, ""))
-    lacking = None if importlib.util.find_spec(converter) else f"To convert models: {command}"
-    return Item(name, True, _version(package), lacking)
-
-
-def _version(package: str) -> str | None:
-    for name in _DISTRIBUTIONS.get(package, (package,)):
+def _examine_runtime(runtime: Runtime) -> Item:
+    install = runtime.install_hint or install_command(runtime.extra)
+    if not importlib.util.find_spec(runtime.package or runtime.name):
+        return Item(runtime.name, False, remedy=install)
+    versions = []
+    for name in runtime.distributions:
         with suppress(importlib.metadata.PackageNotFoundError):
-            return f"{name} {importlib.metadata.version(name)}"
-    return None
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+    can_convert = not runtime.converter or importlib.util.find_spec(runtime.converter)
+    remedy = None if can_convert else f"To convert models: {install}"
+    return Item(runtime.name, True, next(iter(versions), None), remedy)
 
 
 def _gpus() -> list[Item]:
@@ -87,27 +78,30 @@ def _ssh() -> Item:
     return Item("ssh", True, "layerscope doctor --device ssh:HOST examines a board")
 
 
-def _examined(name: str) -> Item:
+def _examine_device(name: str) -> Item:
     try:
         device = _devices.connect(name)
-        identity, interpreter = facts.identify(device), board_python.probe(device, None)
-        runner = runner_build.built_for(device, identity.abis)
+        identity, interpreter = (
+            facts.identify(device),
+            board_python.probe(device, None, RUNTIMES.values()),
+        )
+        runner = runner_build.find_build(device, identity.abis)
     except RunError as error:
         return Item(name, False, remedy=str(error))
-    in_python = [one for one in RUNTIMES if board_python.can_run(interpreter, Target(one))]
+    in_python = [runtime.name for runtime in RUNTIMES.values() if interpreter.can_run(runtime)]
     ready = dict.fromkeys(in_python * name.startswith("ssh") + ["onnxruntime"] * bool(runner))
     detail = ", ".join(identity.environment().values())
     if ready:
         return Item(device.name, True, f"{detail}; runs {', '.join(ready)}")
     remedy = "Run layerscope build-runner, or give a vendor's program as --runner."
     if name.startswith("ssh"):
-        command = board_python.install_command(interpreter, ["numpy", "onnxruntime"])
-        remedy = interpreter.trouble or f"Run there: {command}"
+        command = interpreter.install_command(["numpy", "onnxruntime"])
+        remedy = interpreter.error or f"Run there: {command}"
     return Item(device.name, True, detail, remedy)
 
 
 def _runners() -> Iterator[Item]:
-    runners = runner_build.built()
+    runners = runner_build.list_builds()
     yield from (Item(runner.parent.name, True, str(runner)) for runner in runners)
     if not runners:
         remedy = "For phones, and boards without Python: layerscope build-runner --help"

@@ -16,9 +16,6 @@ from layerscope._measure.written_files import write
 from layerscope._readers.formats import FORMATS
 from layerscope._request import Loaded, ModelOptions, Source, Target
 
-_PAIRED = {"ncnn": ".param", "openvino": ".xml"}
-"""Runtimes that keep the weights in a .bin, and the extension of the model beside it."""
-
 _RANDOM = (
     "The weights are random, so this file is good for timing only. Give --checkpoint FILE or "
     "--pretrained for one that predicts."
@@ -50,7 +47,7 @@ def export(
     loaded = _readers.load(Source.of(model, input, options), run=True)
     _check_convertible(loaded, target)
     sources = list_input_files(loaded, calibration, input)
-    weights = [path.with_suffix(".bin")] if runtime in _PAIRED else []
+    weights = [path.with_suffix(".bin")] if _runtimes.RUNTIMES[runtime].paired_suffix else []
     protect_inputs([path, *weights], sources, "-o")
     with tempfile.TemporaryDirectory(prefix="layerscope-") as name:
         folder = Path(name)
@@ -63,7 +60,12 @@ def export(
         expected = reference_outputs(job.loaded, folder)
         precision = "float16" if fp16 else written.precision
         checks, doubts = check_outputs(
-            f"{path.name} on {runtime}", job.loaded, expected, written.outputs, precision, folder
+            f"{path.name} on {runtime}",
+            job.loaded,
+            expected,
+            list(written.outputs.values()),
+            precision,
+            folder,
         )
         finals = [path.with_name(file.name) for file in written.files]
         protect_inputs(finals, sources, "-o")
@@ -81,7 +83,7 @@ def export(
 
 def _checked_output(output: PathLike, runtime: str) -> Path:
     path = check_output_file(output)
-    if (suffix := _PAIRED.get(runtime, path.suffix)) != path.suffix:
+    if (suffix := _runtimes.RUNTIMES[runtime].paired_suffix or path.suffix) != path.suffix:
         raise LayerscopeError(
             f"{runtime} keeps a model in a {suffix} file with a .bin beside it. Use -o "
             f"{path.with_suffix(suffix)}"
@@ -91,9 +93,10 @@ def _checked_output(output: PathLike, runtime: str) -> Path:
 
 def _check_convertible(loaded: Loaded, target: Target) -> None:
     """An ONNX file can still be given another precision, and PyTorch has two kinds of file."""
-    if target.runtime == "paddle":
-        raise LayerscopeError("export writes no Paddle files. Use paddle.jit.save for that.")
-    again = target.runtime == "torch" or (loaded.format == "onnx" and (target.int8 or target.fp16))
+    runtime = _runtimes.RUNTIMES[target.runtime]
+    if runtime.export_refusal:
+        raise LayerscopeError(runtime.export_refusal)
+    again = runtime.exports_native or (loaded.format == "onnx" and (target.int8 or target.fp16))
     if _runtimes.own_runtime(loaded) == target.runtime and not again:
         raise LayerscopeError(
             f"{loaded.name} is already {FORMATS[loaded.format].title}, so there is nothing to "

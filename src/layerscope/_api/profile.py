@@ -1,30 +1,25 @@
 import tempfile
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from layerscope import _readers, _runtimes
 from layerscope._analysis.budget import Budget, parse_budget
 from layerscope._analysis.model import analyse
 from layerscope._api.limits import add_budget_checks
 from layerscope._api.report import Report
-from layerscope._base import progress
-from layerscope._base.errors import RunError
 from layerscope._base.files import PathLike
 from layerscope._measure.advice import add_findings, parse_chip
+from layerscope._measure.kernels import add_kernels
 from layerscope._measure.latency import measure
 from layerscope._measure.output_checks import check_conversion
-from layerscope._records import Graph, Run, View
+from layerscope._records import View
 from layerscope._render.rows import check_view
 from layerscope._request import ModelOptions, Schedule, Source, Target
-from layerscope._sessions.job import Job
-
-MAX_PROFILED_RUNS = 30
 
 
 def profile(
-    model: Any,
-    input: Any = None,
+    model: object,
+    input: object = None,
     *,
     runtime: str | None = None,
     device: str = "cpu",
@@ -48,7 +43,7 @@ def profile(
     top: int | None = None,
     **options: Unpack[ModelOptions],
 ) -> Report:
-    """`summary` with the measured time of each layer, the whole model's latency and findings.
+    """Measure each layer's time beside its cost, and the model's latency. Say what to change.
 
     The model is converted where `runtime` is not its own. The latency comes from runs with
     profiling off. A runtime or device that fails sets `report.runs[0].error`.
@@ -60,26 +55,12 @@ def profile(
     peaks = parse_chip(chip, precision)
     loaded = _readers.load(Source.of(model, input, options), run=True)
     graph = _readers.read(loaded) if _readers.can_read(loaded) else None
-    target = replace(target, runtime=named or _runtimes.own_runtime(loaded))
     with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
         job = _runtimes.prepare(loaded, target, Path(folder))
         run, checks = check_conversion(job, measure([job], schedule)[0], Path(folder))
-        run = run if run.error else _with_kernels(run, job, graph, timeout)
+        run = run if run.error else add_kernels(run, job, graph, timeout)
     report = Report("profile", (analyse(graph),) if graph else (), (run,), checks, view=view)
     report = add_findings(
-        report, graph=graph, loaded=loaded, chip=peaks, precision=precision, target=target
+        report, graph=graph, loaded=loaded, chip=peaks, precision=precision, target=job.target
     )
     return add_budget_checks(report, limits, strict)
-
-
-def _with_kernels(run: Run, job: Job, graph: Graph | None, timeout: float | None) -> Run:
-    progress.step(f"Timing the layers of {run.model}")
-    runs = min(len(run.samples_us) or MAX_PROFILED_RUNS, MAX_PROFILED_RUNS)
-    try:
-        kernels = _runtimes.kernels(job, graph, runs, timeout)
-    except RunError as error:
-        return replace(run, error=f"Timing the layers failed: {error}")
-    if kernels:
-        return replace(run, kernels=kernels)
-    note = f"{run.runtime} gives no time for each layer here, so only the whole model was timed."
-    return replace(run, notes=(*run.notes, note))

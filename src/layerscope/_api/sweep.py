@@ -1,6 +1,6 @@
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -9,6 +9,7 @@ from layerscope._analysis.budget import Budget, parse_budget
 from layerscope._api.bench import bench
 from layerscope._api.limits import add_budget_checks
 from layerscope._api.report import Report
+from layerscope._api.summary import summary
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
@@ -21,13 +22,13 @@ from layerscope._request import ModelOptions, Schedule, Target
 from layerscope._request.target import DEFAULT_TIMEOUT_S, parse_counts, parse_list
 from layerscope._worker.host import usable_cores
 
-COMMANDS = ("summary", "bench")
+COMMANDS: Mapping[str, Callable[..., Report]] = {"summary": summary, "bench": bench}
 MAX_DEFAULT_JOBS = 4  # each holds a framework and a model in memory
 
 
 def sweep(
     models: PathLike | Sequence[PathLike],
-    input: Any = None,
+    input: object = None,
     *,
     command: str = "summary",
     jobs: int | None = None,
@@ -47,7 +48,7 @@ def sweep(
     _check(command, jobs, options)
     limits = parse_budget(budget, timed=command == "bench")
     names = expand_model_names([models] if isinstance(models, str | os.PathLike) else models)
-    tasks = _tasks(command, names, input, options, Schedule(timeout=timeout).timeout)
+    tasks = _plan_tasks(command, names, input, options, Schedule(timeout=timeout).timeout)
     results = Store(store, tasks)
     reports = {task.model: found for task in tasks if (found := results.get(task))}
     resumed, left = len(reports), [task for task in tasks if task.model not in reports]
@@ -60,11 +61,13 @@ def sweep(
             reports[task.model] = report
             progress.step(f"Swept {len(reports)} of {len(tasks)} models")
     results.finish()
-    return add_budget_checks(_merged([reports[name] for name in names], resumed), limits, strict)
+    return add_budget_checks(
+        _merge_reports([reports[name] for name in names], resumed), limits, strict
+    )
 
 
 def _check(command: str, jobs: int | None, options: Mapping[str, Any]) -> None:
-    """What would fail for every model is refused once, before any of them."""
+    """Refuse at once what would fail for every model."""
     if command not in COMMANDS:
         raise LayerscopeError(f"sweep runs summary or bench, not {command}.")
     parse_counts("--jobs", jobs)
@@ -84,20 +87,26 @@ def _check(command: str, jobs: int | None, options: Mapping[str, Any]) -> None:
         raise LayerscopeError("A sweep has one batch size for each model. Give it in --input.")
 
 
-def _tasks(
-    command: str, names: Sequence[str], input: Any, options: Mapping[str, Any], limit: float | None
+def _plan_tasks(
+    command: str,
+    names: Sequence[str],
+    input: object,
+    options: Mapping[str, Any],
+    limit: float | None,
 ) -> list[Task]:
-    """bench holds each row to the limit itself, so its whole task may take longer."""
+    """Make a task for each model. bench limits each row itself, so its task may take longer."""
     whole = limit or DEFAULT_TIMEOUT_S
     if command == "bench":
         options = {**options, "timeout": limit}
         for name in ("runtime", "device", "threads"):
             whole *= len(parse_list(options.get(name))) or 1
         whole += DEFAULT_TIMEOUT_S
-    return [Task(command, name, input, options, os.getcwd(), whole) for name in names]
+    return [
+        Task(command, COMMANDS[command], name, input, options, os.getcwd(), whole) for name in names
+    ]
 
 
-def _merged(reports: Sequence[ReportData], resumed: int) -> Report:
+def _merge_reports(reports: Sequence[ReportData], resumed: int) -> Report:
     note = f"{resumed} of {len(reports)} results were stored by an earlier run of this sweep."
     return Report(
         "sweep",

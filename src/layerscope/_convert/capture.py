@@ -10,9 +10,9 @@ import torch
 
 from layerscope import _readers
 from layerscope._readers.pytorch import nested
+from layerscope._readers.pytorch.live import inference
 from layerscope._readers.pytorch.state import preserve_state
 from layerscope._request import Array, Loaded
-from layerscope._runtimes.torch.prepare import inference
 from layerscope._worker.adapters import flatten
 from layerscope._worker.adapters.torch import place_on_device
 

@@ -62,7 +62,7 @@ def _export(loaded: Loaded, path: Path, names: Sequence[str], opset: int | None)
 
     from layerscope._convert import capture
     from layerscope._readers.pytorch import internals, nested
-    from layerscope._runtimes.torch.prepare import inference
+    from layerscope._readers.pytorch.live import inference
 
     scripted = isinstance(loaded.module, torch.jit.ScriptModule)
     errors = []

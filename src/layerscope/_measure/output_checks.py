@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,11 +19,12 @@ from layerscope._analysis.outputs.comparison import (
 from layerscope._analysis.outputs.ties import drop_ties
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
-from layerscope._measure.latency import Measurement, open_session
+from layerscope._measure.latency import Measurement
 from layerscope._records import Check, Op, Run, run_title
 from layerscope._request import Array, Loaded, Target
 from layerscope._sessions.job import Job
 from layerscope._sessions.local import InProcessSession
+from layerscope._sessions.opening import open_session
 
 _UNSEEN = TOLERANCES["float32"] / 10
 _SELECTS = re.compile(r"(?i)topk|sort|nms|NonMaxSuppression")
@@ -49,17 +50,13 @@ _TIES = (
 def reference_outputs(loaded: Loaded, folder: Path) -> list[Array]:
     """What the model gives on its own runtime, with that runtime's optimisations off."""
     progress.step(f"Running {loaded.name} for reference")
-    job = _runtimes.prepare(loaded, Target(_runtimes.own_runtime(loaded)), folder)
-    job = replace(job, options={**job.options, "optimize": False, "untimed": True})
+    job = _runtimes.prepare(loaded, Target(""), folder).with_options(optimize=False, untimed=True)
     if not job.live:
-        with open_session(job) as subject:
-            return subject.outputs() or []
-    in_place = InProcessSession(job)  # a child would build other random weights
-    try:
-        in_place.open()
-        return in_place.outputs()
-    finally:
-        in_place.close()
+        with open_session(job) as session:
+            return list(session.infer().values())
+    with closing(InProcessSession(job, 0)) as session:  # a child would build other random weights
+        session.open()
+        return list(session.infer().values())
 
 
 def check_conversion(
@@ -69,9 +66,9 @@ def check_conversion(
     run = measured.run
     if not job.converted or run.error:
         return run, ()
-    actual, precision = measured.outputs, run.precision
+    actual, precision = measured.outputs and list(measured.outputs.values()), run.precision
     try:
-        if actual is None:
+        if not actual:
             actual, precision = _outputs_here(job), job.precision
             run = replace(run, notes=(*run.notes, _CHECKED_HERE))
         expected = reference_outputs(job.loaded, folder)
@@ -89,8 +86,8 @@ def check_conversion(
 def _outputs_here(job: Job) -> list[Array]:
     progress.step(f"Checking the conversion of {job.loaded.name}")
     try:
-        with open_session(replace(job, target=Target(job.target.runtime))) as subject:
-            return subject.outputs() or []
+        with open_session(replace(job, target=Target(job.target.runtime))) as session:
+            return list(session.infer().values())
     except LayerscopeError as error:
         raise RunError(
             f"the runner does not give them, and the file did not run on this machine. {error}"
@@ -133,7 +130,7 @@ def _ignores_its_input(source: Loaded, expected: Sequence[Array], folder: Path) 
     """In a deep model with random weights the signal may fade, and leave only the last bias."""
     if not source.random_weights or source.format != "torch":
         return False
-    from layerscope._runtimes.torch.prepare import with_inputs
+    from layerscope._readers.pytorch.live import with_inputs
 
     arrays = list(_readers.feeds(source).values())
     others = [np.asarray(2 * np.roll(one, 1)) if one.dtype.kind == "f" else one for one in arrays]

@@ -33,34 +33,23 @@ class Sizes(NamedTuple):
 
 
 _SIZES = {"CPU": Sizes(768, 2**24), "GPU": Sizes(8192, 2**27)}
-_PRODUCTS = {
-    ("CPU", "float32"): ("onnxruntime", "float32"),
-    ("CPU", "int8"): ("onnxruntime", "int8"),
-    ("GPU", "float32"): ("onnxruntime", "float32"),
-    ("GPU", "float16"): ("onnxruntime", "float16"),
-}
-"""The runtime and the dtype of the probe for a precision, where the run's own has none below."""
-_OWN_PRODUCTS = {
-    ("torch", "GPU", "float32"): "float32",
-    ("torch", "GPU", "float16"): "float16",
-    ("torch", "GPU", "bfloat16"): "bfloat16",
-    ("openvino", "CPU", "bfloat16"): "float32",  # it lowers the probe as it lowered the model
-}
+_DEFAULT_RUNTIME = "onnxruntime"  # it is in the base install
 
 
 def measure_peaks(run: Run, target: Target, precision: str) -> Chip:
-    """The peaks of the device that made `run`. A precision with no probe has no compute rate.
+    """Return the peaks of the device that made `run`. A precision with no probe has no rate.
 
-    Raises LayerscopeError where the probes can't run there.
+    Raise LayerscopeError where the probes can't run there.
     """
     unit = "GPU" if target.device.startswith("cuda") else "CPU"
-    runner = target.runner if run.runtime == "onnxruntime" else None
-    runtime = "torch" if (run.runtime, unit) == ("torch", "GPU") else "onnxruntime"
-    target = Target(runtime, target.device, run.threads, runner, target.python, target.cores)
-    own = _OWN_PRODUCTS.get((run.runtime, unit, precision))
-    product = (run.runtime, own) if own else _PRODUCTS.get((unit, precision))
+    own, default = (_runtimes.RUNTIMES[name] for name in (run.runtime, _DEFAULT_RUNTIME))
+    runner = target.runner if own is default else None
+    runtime = own if unit == "GPU" and own.cuda else default
+    target = Target(runtime.name, target.device, run.threads, runner, target.python, target.cores)
+    probes = ((entry.name, entry.peak_probes.get((unit, precision))) for entry in (own, default))
+    product = next(((name, dtype) for name, dtype in probes if dtype), None)
     file = _cache_file(target, [precision, product], run.environment)
-    peaks = _remembered(file)
+    peaks = _read_cache(file)
     if peaks is None:
         progress.step(f"Measuring the peak rates of {target.device}")
         peaks = _measure(target, product, _SIZES[unit])
@@ -83,7 +72,7 @@ def _cache_file(target: Target, probe: object, environment: Mapping[str, str]) -
     return folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
 
 
-def _remembered(file: Path | None) -> dict[str, Any] | None:
+def _read_cache(file: Path | None) -> dict[str, Any] | None:
     try:
         peaks: dict[str, Any] = json.loads(file.read_bytes() if file else b"")
         fresh = 0 <= time.time() - peaks["time"] < KEPT_S[peaks["steady"]]
@@ -94,7 +83,7 @@ def _remembered(file: Path | None) -> dict[str, Any] | None:
 
 
 def _measure(target: Target, product: tuple[str, str] | None, sizes: Sizes) -> dict[str, Any]:
-    """The best of many short runs, which a busy machine disturbs least."""
+    """Measure the best of many short runs, which a busy machine disturbs least."""
     seconds, steady = _best_s(target, "sum", "float32", sizes.elements)
     bandwidth = 2 * 4 * sizes.elements / seconds  # each float is read and written
     compute = None
@@ -107,7 +96,7 @@ def _measure(target: Target, product: tuple[str, str] | None, sizes: Sizes) -> d
 
 def _best_s(target: Target, work: str, dtype: str, size: int) -> tuple[float, bool]:
     with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
-        if target.runtime == "torch":
+        if "onnx" not in _runtimes.RUNTIMES[target.runtime].formats:
             source = Source(
                 f"{__name__}:torch_probe", arg={"work": work, "dtype": dtype, "size": size}
             )
@@ -119,11 +108,11 @@ def _best_s(target: Target, work: str, dtype: str, size: int) -> tuple[float, bo
     best, typical = run.latency_us.min, run.latency_us.median
     if run.error or not best or not typical:
         raise RunError(run.error or "The probe gave no time.")
-    return best / 1e6, typical <= STEADY * best and not run.warnings
+    return best / 1e6, typical <= STEADY * best and not run.noisy
 
 
 def onnx_probe(work: str, dtype: str, size: int) -> Any:
-    """The large operand is made when the model is loaded, and one value comes back."""
+    """Build a probe whose large operand is made at load time, and which returns one value."""
     import numpy as np
     from onnx import TensorProto, helper, numpy_helper
 
@@ -152,9 +141,10 @@ def onnx_probe(work: str, dtype: str, size: int) -> Any:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
 
 
-def torch_probe(work: str, dtype: str, size: int) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """For a GPU, where ONNX Runtime may lack CUDA. The product is a 1x1 convolution, since torch
-    gives float32 convolutions the tensor cores and matrix products not.
+def torch_probe(work: str, dtype: str, size: int) -> tuple[object, object, dict[str, object]]:
+    """Build a probe for a GPU, where ONNX Runtime may lack CUDA.
+
+    It is a 1x1 convolution, since in float32 torch gives only convolutions the tensor cores.
     """
     import torch
 

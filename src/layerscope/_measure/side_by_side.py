@@ -17,7 +17,7 @@ SLOW_PASS_SECONDS = 30
 def measure_side_by_side(
     jobs: Sequence[Job], schedule: Schedule, processes: int = PROCESSES
 ) -> list[list[Measurement]]:
-    """For each job, a measurement from each process. They share the schedule's runs."""
+    """Return a measurement from each process, for each job. They share the schedule's runs."""
     runs = schedule.runs and ceil(schedule.runs / processes)
     part = replace(schedule, runs=runs, seconds=schedule.seconds / processes)
     results: list[list[Measurement]] = [[] for _ in jobs]
@@ -26,8 +26,8 @@ def measure_side_by_side(
         alive = [n for n, done in enumerate(results) if not (done and done[-1].run.error)]
         alive = alive[::-1] if number % 2 else alive  # no job is always the first to start
         taken = measure([jobs[n] for n in alive], part, share=True)
-        for place, measured in zip(alive, taken, strict=True):
-            results[place].append(measured)
+        for index, measured in zip(alive, taken, strict=True):
+            results[index].append(measured)
         slow = time.monotonic() - start > SLOW_PASS_SECONDS * len(jobs)
         if number == 0 and slow and not schedule.runs:
             break

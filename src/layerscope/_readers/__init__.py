@@ -71,7 +71,7 @@ def _load_folder(source: Source, folder: Path, run: bool) -> Loaded:
 
 def _load_as(format_name: str, source: Source, run: bool) -> Loaded:
     known = FORMATS[format_name]
-    if known.runtime not in ("torch", "paddle") or format_name == "paddle-inference":
+    if not known.takes_weights:
         for flag in ("arg", "checkpoint", "pretrained", "class_"):
             if getattr(source, flag):
                 raise LayerscopeError(

@@ -14,24 +14,26 @@ from layerscope._base.files import check_input_file
 class Format(NamedTuple):
     title: str
     reader: str | None  # the package under `_readers`; None where a file can only be run
-    runtime: str
+    takes_weights: bool = False  # whether --checkpoint and the like apply
 
 
 FORMATS: Mapping[str, Format] = {
-    "torch": Format("a PyTorch module", "pytorch", "torch"),
-    "torchscript": Format("a TorchScript file", "pytorch", "torch"),
-    "pt2": Format("a torch.export file", "pytorch", "torch"),
-    "torch-pickle": Format("a file from torch.save", "pytorch", "torch"),
-    "onnx": Format("an ONNX model", "onnx", "onnxruntime"),
-    "paddle": Format("a Paddle layer", "paddle", "paddle"),
-    "paddle-inference": Format("a Paddle inference model", "paddle", "paddle"),
-    "pytorch-mobile": Format("a PyTorch Mobile file", "pytorch", "pytorch-mobile"),
-    "executorch": Format("an ExecuTorch program", None, "executorch"),
-    "litert": Format("a LiteRT model", None, "litert"),
-    "ncnn": Format("an ncnn model", None, "ncnn"),
-    "openvino": Format("an OpenVINO model", None, "openvino"),
-    "rknn": Format("an RKNN model", None, "rknn"),
+    "torch": Format("a PyTorch module", "pytorch", True),
+    "torchscript": Format("a TorchScript file", "pytorch", True),
+    "pt2": Format("a torch.export file", "pytorch", True),
+    "torch-pickle": Format("a file from torch.save", "pytorch", True),
+    "onnx": Format("an ONNX model", "onnx"),
+    "paddle": Format("a Paddle layer", "paddle", True),
+    "paddle-inference": Format("a Paddle inference model", "paddle"),
+    "pytorch-mobile": Format("a PyTorch Mobile file", "pytorch"),
+    "executorch": Format("an ExecuTorch program", None),
+    "litert": Format("a LiteRT model", None),
+    "ncnn": Format("an ncnn model", None),
+    "openvino": Format("an OpenVINO model", None),
+    "rknn": Format("an RKNN model", None),
 }
+
+TORCH_FORMATS = ("torch", "torchscript", "pt2", "torch-pickle")
 
 BARE_WEIGHTS = (
     "holds weights only (a state_dict), not a model. Name the model and pass the weights with "

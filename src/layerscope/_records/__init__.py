@@ -10,6 +10,7 @@ from layerscope._records.graph import (
     Op,
     Role,
     Tensor,
+    main_precision,
     storage_bytes,
 )
 from layerscope._records.model import (
@@ -97,6 +98,7 @@ __all__ = [
     "WeightValues",
     "describe_run",
     "kernel_title",
+    "main_precision",
     "run_title",
     "storage_bytes",
 ]

@@ -1,6 +1,7 @@
 """What a reader makes of a model: operators with resolved shapes. Never saved."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Literal
@@ -25,6 +26,16 @@ DTYPE_BITS: Mapping[str, int] = {
 def storage_bytes(elements: int | None, dtype: str | None) -> int | None:
     bits = DTYPE_BITS.get(dtype or "")
     return None if elements is None or bits is None else (elements * bits + 7) // 8
+
+
+def main_precision(weights: Iterable[tuple[str | None, int]]) -> str:
+    """Return the precision of most of the weights, from each one's dtype and element count."""
+    elements: Counter[str] = Counter()
+    for dtype, count in weights:
+        name = (dtype or "").removeprefix("u")
+        if "float" in name or name in ("int8", "int4"):  # wider integers are indices and shapes
+            elements[name] += count
+    return max(+elements, key=elements.__getitem__, default="float32")
 
 
 @dataclass(frozen=True, slots=True)

@@ -118,7 +118,7 @@ class Run:
     turn with other runs', `round_sizes` at a time. `reported_total_us` is the whole-model time
     that a log printed. `partial` says that kernels are missing, and `unread_lines` counts the lines
     of a log's table that could not be read. `environment` holds versions and hardware.
-    `precision` is a dtype name, such as "float16".
+    `precision` is a dtype name, such as "float16". `noisy` says that the machine was busy or noisy.
     """
 
     model: str
@@ -138,6 +138,7 @@ class Run:
     kernels: tuple[Kernel, ...] = ()
     op_totals: tuple[OpTotal, ...] = ()
     partial: bool = False
+    noisy: bool = False
     unread_lines: int = 0
     roofline: Roofline | None = None
     samples_us: tuple[float, ...] = ()

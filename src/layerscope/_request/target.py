@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import ceil
 from numbers import Integral
 from typing import Any, TypedDict
 
@@ -12,6 +13,8 @@ from layerscope._base.files import PathLike
 
 DEFAULT_TIMEOUT_S = 600.0
 MAX_RUNS = 10_000_000
+_DEFAULT_RUNS = (10, 20_000)  # the fewest and the most
+_SLOW_US = 2_000_000  # a model slower than this gets half the fewest runs
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class TargetOptions(TypedDict, total=False):
 class Schedule:
     """`warmup` None warms until steady, and `runs` None fills about `seconds`.
 
-    `timeout` bounds all the time that one subject may take.
+    `timeout` bounds all the time that one model may take.
     """
 
     warmup: int | None = None
@@ -90,6 +93,12 @@ class Schedule:
         _check_range("--runs", self.runs, 1, MAX_RUNS)
         if self.timeout is not None and not 0 < self.timeout < 10**6:
             raise LayerscopeError(f"--timeout takes a number of seconds, not {self.timeout}.")
+
+    def count_runs(self, typical_us: float) -> int:
+        """Return how many runs to time, for a model that takes about `typical_us`."""
+        fewest, most = _DEFAULT_RUNS
+        filling = ceil(self.seconds * 1e6 / max(typical_us, 1))
+        return self.runs or min(max(filling, fewest // (1 if typical_us < _SLOW_US else 2)), most)
 
 
 def check_precision_flags(int8: bool, fp16: bool, calibration: PathLike | None) -> None:

@@ -1,51 +1,32 @@
-"""Gets a model ready for a runtime. A runtime is a line in RUNTIMES and a file here with:
+"""The runtimes. Each is a folder that exports one `Runtime` record, and an adapter in `_worker`.
 
-    prepare(loaded, target, folder) -> Job
-        Converts the model if need be. `folder` lasts as long as the job does.
-    kernels(job, graph, runs, timeout) -> tuple[Kernel, ...]
-        Only where the runtime can time layers. The kernels are joined to `graph`, the source
-        model's, unless that is None.
-
-What runs the model is the adapter of the same name in `_worker.adapters`.
+Importing this package imports no framework.
 """
 
-import importlib
 import importlib.util
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from layerscope import _readers
 from layerscope._base.errors import LayerscopeError, missing_extra
-from layerscope._base.files import PathLike
-from layerscope._readers.formats import FORMATS
-from layerscope._records import Graph, Kernel
+from layerscope._base.files import PathLike, check_input_file
+from layerscope._readers.formats import FORMATS, TORCH_FORMATS
 from layerscope._request import Loaded, Target, parse_inputs
-from layerscope._request.calibration import calibration_feeds
-from layerscope._sessions.job import Job
+from layerscope._runtimes import (
+    executorch,
+    litert,
+    ncnn,
+    onnxruntime,
+    openvino,
+    paddle,
+    pytorch_mobile,
+    rknn,
+    torch,
+)
+from layerscope._sessions.job import Job, Runtime
 
-_TORCH = ("torch", "torchscript", "pt2", "torch-pickle")
-
-
-class Runtime(NamedTuple):
-    package: str | None  # must be importable wherever the model runs
-    extra: str
-    formats: tuple[str, ...]  # what it runs or converts
-    cuda: bool = False
-
-
-RUNTIMES: Mapping[str, Runtime] = {
-    "torch": Runtime("torch", "torch", _TORCH, cuda=True),
-    "onnxruntime": Runtime("onnxruntime", "all", ("onnx", *_TORCH), cuda=True),
-    "executorch": Runtime("executorch", "executorch", ("executorch", *_TORCH)),
-    "pytorch-mobile": Runtime("torch", "pytorch-mobile", ("pytorch-mobile", *_TORCH)),
-    "ncnn": Runtime("ncnn", "ncnn", ("ncnn", "onnx", *_TORCH)),
-    "litert": Runtime("ai_edge_litert", "litert", ("litert", *_TORCH)),
-    "openvino": Runtime("openvino", "openvino", ("openvino", "onnx", *_TORCH)),
-    "paddle": Runtime("paddle", "paddle", ("paddle", "paddle-inference")),
-    "rknn": Runtime(None, "all", ("rknn", "onnx", *_TORCH)),
-}
+_PACKAGES = (torch, onnxruntime, executorch, pytorch_mobile, ncnn, litert, openvino, paddle, rknn)
+RUNTIMES: dict[str, Runtime] = {package.RUNTIME.name: package.RUNTIME for package in _PACKAGES}
 
 
 def check_name(runtime: str) -> str:
@@ -55,52 +36,73 @@ def check_name(runtime: str) -> str:
 
 
 def own_runtime(loaded: Loaded) -> str:
-    return FORMATS[loaded.format].runtime
+    """Return the name of the runtime that a model runs on by default."""
+    return next(name for name, entry in RUNTIMES.items() if loaded.format in entry.native_formats)
 
 
 def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
-    runtime = RUNTIMES[check_name(target.runtime)]
-    if loaded.format not in runtime.formats:
-        able = [name for name, other in RUNTIMES.items() if loaded.format in other.formats]
-        raise LayerscopeError(
-            f"{loaded.name} is {FORMATS[loaded.format].title}, which {target.runtime} can't run. "
-            f"Use --runtime {' or '.join(able)}."
-        )
-    if target.device.startswith("cuda") and not runtime.cuda:
-        raise LayerscopeError(
-            f"{target.runtime} is not run on CUDA. Use --runtime torch or onnxruntime for that."
-        )
-    here = not (target.is_remote or target.runner)
-    if not here and target.runtime != "rknn":  # before the conversion, which takes long
-        importlib.import_module("layerscope._sessions.remote").checked_runner(target)
-    if here and runtime.package and not importlib.util.find_spec(runtime.package):
-        raise missing_extra(runtime.package, runtime.extra)
+    """Get a model ready for a target, whose runtime may be "" for the model's own.
+
+    `folder` takes any converted files, and must last as long as the job.
+    """
+    target = replace(target, runtime=check_name(target.runtime or own_runtime(loaded)))
+    runtime = RUNTIMES[target.runtime]
+    _check_target(runtime, loaded, target)  # before the conversion, which takes long
     if target.calibration and _readers.can_read(loaded):
-        loaded = _on_first_sample(loaded, target.calibration)
-    job: Job = _module(target.runtime).prepare(loaded, target, folder)
+        loaded = _use_first_sample(loaded, target.calibration)
+    job = runtime.prepare(Job(runtime, loaded, target), folder)
     if FORMATS[loaded.format].reader == "pytorch" and loaded.module is not None:
-        return replace(job, batch=_module("torch").batch(loaded))
+        from layerscope._readers.pytorch.live import find_batch
+
+        return replace(job, batch=find_batch(loaded))
     return job
 
 
-def _on_first_sample(loaded: Loaded, calibration: PathLike) -> Loaded:
-    """Random inputs lie outside the calibrated range, and would fail a sound int8 model."""
+def _check_target(runtime: Runtime, loaded: Loaded, target: Target) -> None:
+    if loaded.format not in runtime.formats:
+        able = [name for name, other in RUNTIMES.items() if loaded.format in other.formats]
+        raise LayerscopeError(
+            f"{loaded.name} is {FORMATS[loaded.format].title}, which {runtime.name} can't run. "
+            f"Use --runtime {' or '.join(able)}."
+        )
+    if target.device.startswith("cuda") and not runtime.cuda:
+        able = [name for name, other in RUNTIMES.items() if other.cuda]
+        raise LayerscopeError(
+            f"{runtime.name} is not run on CUDA. Use --runtime {' or '.join(able)} for that."
+        )
+    if not (target.is_remote or target.runner):
+        if runtime.package and not importlib.util.find_spec(runtime.package):
+            raise missing_extra(runtime.package, runtime.extra)
+    elif not runtime.toolkit:
+        check_runner(runtime, target)
+
+
+def check_runner(runtime: Runtime, target: Target) -> None:
+    """Refuse a runner that is missing, or that belongs to another runtime."""
+    from layerscope._sessions import remote, runner_build
+
+    owners = {other.tool.name: name for name, other in RUNTIMES.items() if other.tool}
+    owners[runner_build.NAME] = next(name for name in RUNTIMES if RUNTIMES[name].has_own_runner)
+    runner = remote.find_runner(runtime, target)
+    if runner and runtime.tool and (owner := owners.get(runner.name, runtime.name)) != runtime.name:
+        raise LayerscopeError(
+            f"{runner.name} runs {owner}, not {runtime.name}. Use --runtime {owner}, or give "
+            f"--runner {runtime.tool.name} or a folder that holds the runners."
+        )
+    if runner:
+        check_input_file(runner, "runner")
+
+
+def _use_first_sample(loaded: Loaded, calibration: PathLike) -> Loaded:
+    """Replace random inputs, which lie outside the calibrated range and would fail a good model."""
+    from layerscope._request.calibration import calibration_feeds
+
     source = loaded.source
     if source.args is not None or any(spec.data is not None for spec in source.inputs):
         return loaded
     sample = calibration_feeds(calibration, _readers.feeds(loaded))[0]
-    if loaded.format in _TORCH:
-        with_inputs: Loaded = _module("torch").with_inputs(loaded, list(sample.values()))
-        return with_inputs
+    if loaded.format in TORCH_FORMATS:
+        from layerscope._readers.pytorch.live import with_inputs
+
+        return with_inputs(loaded, list(sample.values()))
     return replace(loaded, source=replace(source, inputs=parse_inputs(sample)))
-
-
-def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> tuple[Kernel, ...]:
-    """Empty where the runtime, or the runner in use, can't time layers."""
-    runtime = _module(job.target.runtime)
-    return tuple(runtime.kernels(job, graph, runs, timeout)) if hasattr(runtime, "kernels") else ()
-
-
-def _module(name: str) -> Any:
-    """A file of this package, imported late: it may import a framework, or this file."""
-    return importlib.import_module(f"{__name__}.{name.replace('-', '_')}.prepare")

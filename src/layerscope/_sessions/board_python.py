@@ -1,28 +1,21 @@
 """The worker, in a board's own Python."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from shlex import join, quote
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from layerscope import _worker
 from layerscope._base.child import WorkerError
 from layerscope._base.errors import RunError
 from layerscope._devices.device import Device, quote_output
 from layerscope._devices.workspace import Workspace
-from layerscope._request import Target
-from layerscope._runtimes import RUNTIMES
 from layerscope._sessions.device import DeviceSession
-from layerscope._sessions.job import Job
+from layerscope._sessions.job import Job, RunFields, Runtime
 
 OLDEST = (3, 8)
 _PACKAGE = "layerscope_worker"
-_PIP_NAMES = {
-    "ai_edge_litert": "ai-edge-litert",
-    "tflite_runtime": "ai-edge-litert",
-    "paddle": "paddlepaddle",
-}
 # Any Python can say its version; only a newer one gets as far as the packages.
 _PROBE = (
     "import sys; print('@version %d %d' % sys.version_info[:2]); import importlib.util as u; "
@@ -39,15 +32,21 @@ import {_PACKAGE}.__main__
 class Interpreter(NamedTuple):
     path: str
     packages: frozenset[str] = frozenset()
-    trouble: str | None = None
+    error: str | None = None
+
+    def can_run(self, runtime: Runtime) -> bool:
+        return {"numpy", runtime.package} <= self.packages
+
+    def install_command(self, distributions: Iterable[str]) -> str:
+        return join([self.path, "-m", "pip", "install", *distributions])
 
 
-def probe(device: Device, named: str | None) -> Interpreter:
-    """Finds the interpreter. A relative path starts at the home folder, as it does for ssh."""
+def probe(device: Device, named: str | None, runtimes: Iterable[Runtime]) -> Interpreter:
+    """Find the interpreter and its runtimes. A relative path starts at home, as for ssh."""
     name = named or "python3"
     word = quote(name.removeprefix("~/"))
     word = f'"$HOME"/{word}' if "/" in name and not name.startswith("/") else word
-    packages = ["numpy", *sorted({one.package for one in RUNTIMES.values() if one.package})]
+    packages = ["numpy", *sorted({runtime.package for runtime in runtimes if runtime.package})]
     reply = device.run(
         f'p=$(command -v {word}) && echo "@path $p" && "$p" -c {join([_PROBE, *packages])}'
     )
@@ -61,20 +60,11 @@ def probe(device: Device, named: str | None) -> Interpreter:
         said = reply.text.partition("\n")[2]
         cause = f"{device.name} has no working {name}{quote_output(said)}"
     remedy = "Install it there (apt install python3 python3-pip), or give --python or --runner."
-    return Interpreter(name, trouble=f"{cause}. {remedy}")
-
-
-def can_run(interpreter: Interpreter, target: Target) -> bool:
-    return {"numpy", RUNTIMES[target.runtime].package} <= interpreter.packages
-
-
-def install_command(interpreter: Interpreter, modules: list[str]) -> str:
-    names = (_PIP_NAMES.get(module, module) for module in modules)
-    return join([interpreter.path, "-m", "pip", "install", *dict.fromkeys(names)])
+    return Interpreter(name, error=f"{cause}. {remedy}")
 
 
 def write_worker(file: Path) -> None:
-    """A zip that Python runs as it is."""
+    """Write the worker as a zip file that Python can run."""
     home = Path(_worker.__file__).parent
     with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
         archive.writestr("__main__.py", _START)
@@ -84,16 +74,16 @@ def write_worker(file: Path) -> None:
 
 class BoardPythonSession(DeviceSession):
     def __init__(
-        self, job: Job, workspace: Workspace, timeout: float, interpreter: Interpreter
+        self, job: Job, timeout: float, workspace: Workspace, interpreter: Interpreter
     ) -> None:
-        super().__init__(job, workspace, timeout)
+        super().__init__(job, timeout, workspace)
         self._interpreter = interpreter
 
-    def open(self) -> Mapping[str, Any]:
-        if self._interpreter.trouble:
-            raise RunError(self._interpreter.trouble)
+    def open(self) -> RunFields:
+        if self._interpreter.error:
+            raise RunError(self._interpreter.error)
         write_worker(worker := self.folder / "worker.zip")
-        self.start([self._interpreter.path, *self.send([worker])])
+        self.start([self._interpreter.path, *self.upload([worker])])
         try:
             return super().open()
         except WorkerError as error:
@@ -102,11 +92,13 @@ class BoardPythonSession(DeviceSession):
             raise self._missing(error.missing.partition(".")[0]) from None
 
     def _missing(self, module: str) -> RunError:
-        """Names all that is missing, though the worker stopped at the first."""
-        wanted = ("numpy", RUNTIMES[self.job.target.runtime].package or module)
-        missing = [name for name in wanted if name not in self._interpreter.packages] or [module]
+        """Name all that is missing, though the worker stopped at the first."""
+        runtime, python = self.job.runtime, self._interpreter
+        wanted = {"numpy": "numpy", runtime.package: runtime.distributions[0]}
+        missing = {name: wanted[name] for name in wanted if name and name not in python.packages}
+        missing = missing or {module: module}
         return RunError(
-            f"{self._interpreter.path} on {self.workspace.device.name} has no "
-            f"{' or '.join(missing)}. Run there: {install_command(self._interpreter, missing)} "
-            "(or name another interpreter with --python)."
+            f"{python.path} on {self.workspace.device.name} has no {' or '.join(missing)}. Run "
+            f"there: {python.install_command(missing.values())} (or name another interpreter "
+            "with --python)."
         )

@@ -1,30 +1,103 @@
-"""A model that is ready for a runtime, and the interface of whatever times it."""
+"""A runtime, and a model that is ready for it. This file imports no framework."""
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-from layerscope._request import Array, Loaded, Target
+from layerscope._records import Graph, Kernel, Run
+from layerscope._records.traits import Traits
+from layerscope._request import Array, Feeds, Loaded, Outputs, Schedule, Source, Target
+
+RunFields = Mapping[str, Any]
+"""Some fields of a Run, by name."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """All that is known of a runtime. Other code reads this record, and never tests the name."""
+
+    name: str
+    prepare: Callable[["Job", Path], "Job"]
+    """Fills in a job, converting its model if need be. The folder lasts as long as the job."""
+    adapter: str | None
+    """The module whose `Adapter` runs the model. A relative name is in `_worker.adapters`."""
+    native_formats: tuple[str, ...]
+    """The formats of which this is the default runtime."""
+    converts: tuple[str, ...] = ()
+    """The other formats that it takes."""
+    package: str | None = None
+    """What must be importable wherever the model runs."""
+    distributions: tuple[str, ...] = ()
+    """The names under which pip has that package, the usual one first."""
+    extra: str = "all"
+    install_hint: str | None = None
+    """How to get a runtime that no extra installs."""
+    converter: str | None = None
+    """A further package that converting needs."""
+    cuda: bool = False
+    kernels: Callable[["Job", Graph | None, int, float | None], tuple[Kernel, ...]] | None = None
+    """Times the kernels in some runs, within a time limit, and assigns them to the graph."""
+    write: Callable[["Job", Path], "Export"] | None = None
+    """Writes the model for `export`. By default the job's files are copied."""
+    paired_suffix: str | None = None
+    """The extension of a model file that keeps its weights in a .bin beside it."""
+    export_refusal: str | None = None
+    exports_native: bool = False
+    """Whether `export` has work to do on a model that is native already."""
+    tool: "Tool | None" = None
+    """The vendor's benchmark program."""
+    has_own_runner: bool = False
+    """Whether `build-runner` makes a program for it."""
+    toolkit: Callable[["Job", float], "Program"] | None = None
+    """Opens a job on a toolkit that reaches the device by itself."""
+    peak_probes: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """For a unit and a precision whose peak rate is measured on this runtime, the probe's dtype."""
+    traits: Traits = field(default_factory=Traits)
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        return self.native_formats + self.converts
+
+
+def deferred(package: str, name: str) -> Callable[..., Any]:
+    """Return the function "module.function" of a package, importing it only when it is called."""
+    module, _, function = name.rpartition(".")
+
+    def call(*arguments: object) -> object:
+        return getattr(importlib.import_module(f"{package}.{module}"), function)(*arguments)
+
+    return call
+
+
+class LiveModel(NamedTuple):
+    """How to run a model that has no file. Both functions are pickled for a child process.
+
+    `enter` gives (module, args, kwargs) ready for inference, and undoes any change afterwards.
+    Its second argument says whether it may copy the weights to that end. `with_values` gives
+    (args, kwargs) with other values in their tensors.
+    """
+
+    enter: Callable[[Loaded, bool], AbstractContextManager[Any]]
+    with_values: Callable[[Any, Sequence[Array]], Any]
 
 
 @dataclass(frozen=True)
 class Job:
-    """`files` are the model and then its companions, which must stay beside it.
+    """A model on a target. `files` are the model and then its companions, which stay beside it.
 
-    A model with no file has `live` in their place: a context that gives (module, args, kwargs)
-    ready for inference, and undoes any change to them afterwards. Its argument says whether it
-    may copy the weights to that end. `options` go to the adapter, as JSON. `converted` says that
-    the outputs are to be checked against the source model's. `context` is whatever the runtime's
-    own `kernels` function needs.
+    `options` go to the adapter. `converted` says that the outputs are to be checked against the
+    source model's. `context` is whatever the runtime's own functions need later.
     """
 
+    runtime: Runtime
     loaded: Loaded
     target: Target
     files: tuple[Path, ...] = ()
-    feeds: Mapping[str, Array] = field(default_factory=dict)
-    live: Callable[[bool], AbstractContextManager[Any]] | None = None
+    feeds: Feeds = field(default_factory=dict)
+    live: LiveModel | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     converted: bool = False
     precision: str | None = None
@@ -33,25 +106,105 @@ class Job:
     warnings: tuple[str, ...] = ()
     context: Any = None
 
+    def with_options(self, **options: object) -> "Job":
+        return replace(self, options={**self.options, **options})
 
-class Session(Protocol):
-    """An open job. Any method may raise LayerscopeError; `close` is always called.
 
-    `open` and `finish` answer with fields of a Run. The other methods are those of
-    `_worker.session.Session`, with files already fetched from the device.
+class Export(NamedTuple):
+    """The files that were written, and what runs them: a job, or else a source to load."""
+
+    files: tuple[Path, ...]
+    runnable: Job | Source
+    warnings: tuple[str, ...] = ()
+
+
+class Trace(NamedTuple):
+    """What a profiler saw in `runs` runs: a program's `kernels`, or else an adapter's `events`.
+
+    `optimized` is the model file as the runtime rewrote it.
     """
 
-    def open(self) -> Mapping[str, Any]: ...
+    runs: int
+    kernels: tuple[Kernel, ...] = ()
+    events: Sequence[dict[str, Any]] = ()
+    optimized: Path | None = None
 
-    def warm_up(self, count: int | None) -> float: ...
 
-    def sample(self, count: int, settle: bool) -> Sequence[float]: ...
+class Program:
+    """An outside program that times a model by itself, and can't run it on other inputs."""
 
-    def outputs(self) -> list[Array] | None:
-        """None where they can't be had, as from a vendor's binary."""
+    def benchmark(self, schedule: Schedule) -> Run:
+        raise NotImplementedError
 
-    def kernels(self, runs: int) -> Any: ...
+    def trace(self, runs: int) -> Trace:
+        raise NotImplementedError
 
-    def finish(self) -> Mapping[str, Any]: ...
+    def outputs(self) -> Outputs | None:
+        """Return the outputs on the timed input, if the program gave them."""
+        return None
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        pass
+
+
+class Invocation(NamedTuple):
+    """One start of a vendor's program. `model` is the path on the device."""
+
+    job: Job
+    model: str
+    warmup: int
+    runs: int
+    threads: int | None
+    cores: int
+    profile: bool = False
+
+
+class Tool(NamedTuple):
+    """A vendor's benchmark program. `_logs` reads what it prints.
+
+    `files` is the name that the model gets on the device, or a function that names all the files
+    to upload, the model first. A program that does not `warm_up` times those runs with the others.
+    `silent` is the remedy for one that prints no time.
+    """
+
+    name: str
+    files: str | Callable[[Job, Path], dict[str, Path]]
+    flags: Callable[[Invocation], list[str]]
+    warms_up: bool = True
+    sets_threads: bool = True
+    times_layers: bool = False
+    prefers_float16: bool = False
+    note: str = ""
+    silent: str = "Check that it is the right program."
+
+
+def plan_run(job: Job) -> Run:
+    """Return what is known of a run before it starts."""
+    target = job.target
+    files = job.files or ([job.loaded.path] if job.loaded.path else [])
+    return Run(
+        model=job.loaded.name,
+        runtime=target.runtime,
+        device=target.device,
+        threads=target.threads,
+        batch=job.batch or job.loaded.source.batch or _find_batch(job.feeds),
+        precision=job.precision,
+        file_bytes=sum(file.stat().st_size for file in files) or None,
+        notes=job.loaded.notes + job.notes,
+        warnings=job.warnings,
+    )
+
+
+def _find_batch(feeds: Feeds) -> int | None:
+    """Return None for 3xHxW: an exported detector's image can't be told from a batch of three."""
+    shape = next((array.shape for array in feeds.values() if getattr(array, "ndim", 0)), None)
+    return None if shape is None or (len(shape), shape[0]) == (3, 3) else int(shape[0])
+
+
+def update_run(run: Run, fields: RunFields) -> Run:
+    """Set fields of a run. Notes, warnings and the environment add up; None replaces nothing."""
+    changes = {name: value for name, value in fields.items() if value is not None}
+    for name in changes.keys() & {"notes", "warnings"}:
+        changes[name] = tuple(dict.fromkeys((*getattr(run, name), *changes[name])))
+    changes["environment"] = {**run.environment, **changes.get("environment", {})}
+    return replace(run, **changes)

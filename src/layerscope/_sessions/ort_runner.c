@@ -6,7 +6,8 @@
  * with commas, and a file of raw bytes. Files are written to the working folder.
  *
  * It speaks the worker's protocol: a JSON command on each line of standard input, such as
- * ["sample", [10]], and a marked line of JSON in answer. The commands are in `main`.
+ * ["sample", [10]], and a marked line of JSON in answer. After a tab, a line may hold the bytes of
+ * its tensors in Base64. The commands are in `main`.
  */
 #define _POSIX_C_SOURCE 200809L
 #include <dlfcn.h>
@@ -64,11 +65,21 @@ static void load_library(void) {
   check(ort->GetAllocatorWithDefaultOptions(&allocator));
 }
 
-static OrtValue *read_input(const char *type, char *dims, const char *path) {
+/* Wraps bytes as a tensor. `dims` is a list of sizes with commas, which ends at anything else. */
+static OrtValue *make_tensor(long type, char *dims, void *data, size_t size) {
+  static OrtMemoryInfo *cpu;
   int64_t shape[MAX_RANK];
   size_t rank = 0;
-  for (char *dim = strtok(dims, ","); dim && rank < MAX_RANK; dim = strtok(NULL, ","))
-    shape[rank++] = atoll(dim);
+  for (; *dims >= '0' && *dims <= '9' && rank < MAX_RANK; dims += *dims == ',')
+    shape[rank++] = strtoll(dims, &dims, 10);
+  OrtValue *value;
+  if (!cpu) check(ort->CreateCpuMemoryInfo(OrtArenaAllocator, OrtMemTypeDefault, &cpu));
+  check(ort->CreateTensorWithDataAsOrtValue(cpu, data, size, shape, rank,
+                                            (ONNXTensorElementDataType)type, &value));
+  return value;
+}
+
+static OrtValue *read_input(const char *type, char *dims, const char *path) {
   FILE *file = fopen(path, "rb");
   if (!file || fseek(file, 0, SEEK_END)) fail(path, "can't read it");
   size_t size = (size_t)ftell(file);
@@ -76,12 +87,7 @@ static OrtValue *read_input(const char *type, char *dims, const char *path) {
   rewind(file);
   if (fread(data, 1, size, file) != size) fail(path, "can't read it");
   fclose(file);
-  OrtMemoryInfo *cpu;
-  OrtValue *value;
-  check(ort->CreateCpuMemoryInfo(OrtArenaAllocator, OrtMemTypeDefault, &cpu));
-  check(ort->CreateTensorWithDataAsOrtValue(cpu, data, size, shape, rank,
-                                            (ONNXTensorElementDataType)atoi(type), &value));
-  return value;
+  return make_tensor(atol(type), dims, data, size);
 }
 
 static void read_inputs(char **words, size_t count) {
@@ -115,13 +121,13 @@ static void open_session(const char *model, int threads, int optimize, int profi
     check(ort->SessionGetOutputName(session, i, allocator, (char **)&output_names[i]));
 }
 
-static double timed_run(void) {
+static double timed_run(OrtValue **feeds) {
   double start = now_us();
   for (size_t i = 0; i < output_count; i++) {
     if (outputs[i]) ort->ReleaseValue(outputs[i]);
     outputs[i] = NULL;
   }
-  check(ort->Run(session, NULL, input_names, (const OrtValue *const *)inputs, input_count,
+  check(ort->Run(session, NULL, input_names, (const OrtValue *const *)feeds, input_count,
                  output_names, output_count, outputs));
   return now_us() - start;
 }
@@ -131,26 +137,49 @@ static void begin_answer(void) { printf("\n@layerscope {\"result\": "); }
 static void answer_open(char **argv) {
   double start = now_us();
   open_session(argv[1], atoi(argv[2]), atoi(argv[3]), atoi(argv[4]));
-  double load_us = now_us() - start, first_run_us = timed_run();
+  double load_us = now_us() - start, first_run_us = timed_run(inputs);
   begin_answer();
-  printf("{\"load_us\": %.3f, \"first_run_us\": %.3f}", load_us, first_run_us);
+  printf("{\"load_us\": %.3f, \"first_run_us\": %.3f, \"protocol\": 2}}", load_us, first_run_us);
 }
 
 static void answer_sample(size_t count) {
   double *times = zeros(count, sizeof *times);
-  for (size_t i = 0; i < count; i++) times[i] = timed_run();
+  for (size_t i = 0; i < count; i++) times[i] = timed_run(inputs);
   begin_answer();
   printf("[");
   for (size_t i = 0; i < count; i++) printf("%s%.3f", i ? ", " : "", times[i]);
-  printf("]");
+  printf("]}");
   free(times);
 }
 
-/* Bytes in an element of each ONNX type; 0 where there is no plain array, as for strings. */
-static const size_t ELEMENT_BYTES[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 8, 16, 2};
+/* numpy's name for each ONNX type, which ends in its size; "" where there is no plain array. */
+static const char *const DTYPES[] = {"",   "f4", "u1", "i1", "u2", "i2", "i4", "i8",
+                                     "",   "b1", "f2", "f8", "u4", "u8", "c8", "c16"};
+static const char BASE64[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+static unsigned char *payload;
+static size_t payload_size;
 
-/* Appends the tensor's bytes to the file, and prints `[type, [dims]], `; or else `false, `. */
-static void save_tensor(OrtValue *value, FILE *file) {
+static unsigned char *decode_base64(const char *text) {
+  unsigned char values[256] = {0}, *bytes = zeros(strlen(text), 1), *end = bytes;
+  for (int i = 0; i < 64; i++) values[(int)BASE64[i]] = (unsigned char)(i + 1);
+  for (unsigned bits = 0, count = 0; values[(unsigned char)*text]; text++) {
+    bits = bits << 6 | (values[(unsigned char)*text] - 1u);
+    if ((count += 6) >= 8) *end++ = (unsigned char)(bits >> (count -= 8));
+  }
+  return bytes;
+}
+
+static void print_base64(const unsigned char *bytes, size_t size) {
+  for (size_t i = 0; i < size; i += 3) {
+    unsigned bits = 0;
+    for (size_t j = i; j < i + 3; j++) bits = bits << 8 | (j < size ? bytes[j] : 0);
+    for (size_t j = 0; j < 4; j++)
+      putchar_unlocked(i + j <= size ? BASE64[bits >> (18 - 6 * j) & 63] : '=');
+  }
+}
+
+/* Appends the tensor's bytes to the payload and prints where they are, or prints null. */
+static void print_tensor(OrtValue *value) {
   OrtTensorTypeAndShapeInfo *info;
   ONNXTensorElementDataType type;
   size_t rank, count;
@@ -160,53 +189,77 @@ static void save_tensor(OrtValue *value, FILE *file) {
   check(ort->GetTensorElementType(info, &type));
   check(ort->GetDimensionsCount(info, &rank));
   check(ort->GetTensorShapeElementCount(info, &count));
-  size_t size = (size_t)type < sizeof ELEMENT_BYTES / sizeof(size_t) ? ELEMENT_BYTES[type] : 0;
-  if (!size || rank > MAX_RANK) {
-    printf("false, ");
-    return;
+  const char *dtype = (size_t)type < sizeof DTYPES / sizeof *DTYPES ? DTYPES[type] : "";
+  if (*dtype && rank <= MAX_RANK) {
+    size_t size = count * (size_t)atoi(dtype + 1);
+    check(ort->GetDimensions(info, shape, rank));
+    check(ort->GetTensorMutableData(value, &data));
+    if (!(payload = realloc(payload, payload_size + size + 1))) fail("realloc", "out of memory");
+    if (size) memcpy(payload + payload_size, data, size);
+    printf("{\"@bytes\": [%zu, %zu], \"dtype\": \"%s\", \"shape\": [", payload_size, size, dtype);
+    for (size_t i = 0; i < rank; i++) printf("%s%lld", i ? ", " : "", (long long)shape[i]);
+    printf("]}");
+    payload_size += size;
+  } else {
+    printf("null");
   }
-  check(ort->GetDimensions(info, shape, rank));
-  check(ort->GetTensorMutableData(value, &data));
-  if (count && fwrite(data, size, count, file) != count) fail("outputs.bin", "No space left");
-  printf("[%d, [", (int)type);
-  for (size_t i = 0; i < rank; i++) printf("%s%lld", i ? ", " : "", (long long)shape[i]);
-  printf("]], ");
+  ort->ReleaseTensorTypeAndShapeInfo(info);
 }
 
-static void save_value(OrtValue *value, FILE *file) {
+static void print_value(OrtValue *value) {
   enum ONNXType kind = ONNX_TYPE_UNKNOWN;
   if (value) check(ort->GetValueType(value, &kind));
   if (kind == ONNX_TYPE_TENSOR) {
-    save_tensor(value, file);
+    print_tensor(value);
   } else if (kind == ONNX_TYPE_SEQUENCE) {
     size_t count;
     check(ort->GetValueCount(value, &count));
+    printf("[");
     for (size_t i = 0; i < count; i++) {
       OrtValue *item;
       check(ort->GetValue(value, (int)i, allocator, &item));
-      save_value(item, file);
+      printf("%s", i ? ", " : "");
+      print_value(item);
+      ort->ReleaseValue(item);
     }
+    printf("]");
   } else {
-    printf("false, ");
+    printf("null");
   }
 }
 
-/* Of the latest run. The list ends with null. */
-static void answer_outputs(void) {
-  FILE *file = fopen("outputs.bin", "wb");
-  if (!file) fail("outputs.bin", "can't write it");
+/* Each input, in the order of the command line, is: "TYPE DIMS", {"@bytes": [OFFSET, SIZE]} */
+static void answer_infer(char *line) {
+  char *text = line + strlen("[\"infer\""), *tab = strchr(line, '\t');
+  unsigned char *bytes = decode_base64(tab ? tab + 1 : "");
+  OrtValue **feeds = zeros(input_count, sizeof *feeds);
+  for (size_t i = 0; i < input_count; i++) {
+    char *dims, *open = strchr(text, '"');
+    if (!open || !(text = strchr(open, '['))) fail("infer", "an input is missing");
+    long type = strtol(open + 1, &dims, 10);
+    size_t offset = strtoul(text + 1, &text, 10), size = strtoul(text + 1, &text, 10);
+    feeds[i] = make_tensor(type, dims + 1, bytes + offset, size);
+  }
+  timed_run(feeds);
   begin_answer();
   printf("[");
-  for (size_t i = 0; i < output_count; i++) save_value(outputs[i], file);
-  if (fclose(file)) fail("outputs.bin", "No space left");
-  printf("null]");
+  payload_size = 0;
+  for (size_t i = 0; i < output_count; i++) {
+    printf("%s", i ? ", " : "");
+    print_value(outputs[i]);
+  }
+  printf("]}\t");
+  print_base64(payload, payload_size);
+  for (size_t i = 0; i < input_count; i++) ort->ReleaseValue(feeds[i]);
+  free(feeds);
+  free(bytes);
 }
 
 static void answer_trace(void) {
   char *path;
   check(ort->SessionEndProfiling(session, allocator, &path));
   begin_answer();
-  printf("\"%s\"", path);
+  printf("\"%s\"}", path);
 }
 
 static void answer_finish(void) {
@@ -216,7 +269,7 @@ static void answer_finish(void) {
   while (status && fgets(line, sizeof line, status)) sscanf(line, "VmHWM: %lld", &peak_kib);
   if (status) fclose(status);
   begin_answer();
-  printf("{\"peak_memory_bytes\": %lld, \"version\": \"%s\"}", peak_kib * 1024, version);
+  printf("{\"peak_memory_bytes\": %lld, \"version\": \"%s\"}}", peak_kib * 1024, version);
 }
 
 int main(int argc, char **argv) {
@@ -224,19 +277,20 @@ int main(int argc, char **argv) {
     fail("usage", "MODEL THREADS OPTIMIZE PROFILE [NAME TYPE DIMS FILE]...");
   load_library();
   read_inputs(argv + 5, (size_t)(argc - 5) / 4);
-  char line[256];
-  while (fgets(line, sizeof line, stdin)) {
+  char *line = NULL;
+  size_t capacity = 0;
+  while (getline(&line, &capacity, stdin) > 0) {
     char command[16] = "";
     size_t count = 0;
     sscanf(line, "[\"%15[a-z]\", [%zu", command, &count);
     if (!strcmp(command, "open")) answer_open(argv);
     else if (!session) fail(command, "the first command is open");
     else if (!strcmp(command, "sample")) answer_sample(count);
-    else if (!strcmp(command, "outputs")) answer_outputs();
+    else if (!strcmp(command, "infer")) answer_infer(line);
     else if (!strcmp(command, "trace")) answer_trace();
     else if (!strcmp(command, "finish")) answer_finish();
     else fail(command, "no such command");
-    printf("}\n");
+    printf("\n");
     fflush(stdout);
   }
   _Exit(0); /* the library's own teardown may wait on its threads */

@@ -1,54 +1,51 @@
-"""Drives ort_runner.c, which times ONNX Runtime on a device that has no Python."""
+"""Drives ort_runner.c, which runs ONNX Runtime on a device that has no Python."""
 
 import json
-from collections.abc import Mapping, Sequence
-from math import prod
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
-from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._devices.workspace import Workspace
-from layerscope._request import Array
+from layerscope._onnx.file import read_structure
+from layerscope._request import Array, Feeds, Outputs
 from layerscope._sessions.device import DeviceSession
-from layerscope._sessions.job import Job
-from layerscope._worker.timing import MAX_WARMUP_US, STEADY, WINDOW_US
-from layerscope._worker.worker import SETTLE_US
+from layerscope._sessions.job import Job, RunFields, Trace
+from layerscope._sessions.session import NoOutputsError
+from layerscope._worker.adapters import name_tensors
+from layerscope._worker.timing import MAX_WARMUP_US, STEADY, WINDOW_US, count_settling_runs
+
+_PROTOCOL = 2
 
 
 class OrtRunnerSession(DeviceSession):
-    def __init__(self, job: Job, workspace: Workspace, timeout: float, runner: Path) -> None:
-        super().__init__(job, workspace, timeout)
+    def __init__(self, job: Job, timeout: float, workspace: Workspace, runner: Path) -> None:
+        super().__init__(job, timeout, workspace)
         self._runner = runner
         self._threads = job.target.threads or workspace.usable_cores
+        self._output_names = [port.name for port in read_structure(job.files[0]).graph.output]
 
-    def open(self) -> Mapping[str, Any]:
+    def open(self) -> RunFields:
         options = self.job.options
         switches = [options.get("optimize", True), options.get("profile", False)]
-        words = [self.workspace.install(self._runner), self.send(self.job.files)[0]]
+        words = [self.workspace.install(self._runner), self.upload(self.job.files)[0]]
         words += [str(int(number)) for number in (self._threads, *switches)]
-        for place, (name, array) in enumerate(self.job.feeds.items()):
-            words += self._input(name, array, self.folder / f"input{place}.bin")
+        for index, (name, array) in enumerate(self.job.feeds.items()):
+            words += [name, *_describe_input(name, array)]
+            (file := self.folder / f"input{index}.bin").write_bytes(array.tobytes())
+            words += self.upload([file])
         self.start(words)
         fields = dict(self.call("open"))
+        self._is_current = fields.pop("protocol", 1) >= _PROTOCOL
         self._typical_us: float = fields["first_run_us"]
         return fields
 
-    def _input(self, name: str, array: Array, file: Path) -> list[str]:
-        if array.dtype.kind in "OSU":
-            raise LayerscopeError(
-                f"The input {name} holds text, which the runner can't pass. "
-                "Use a board that has Python, with --python."
-            )
-        file.write_bytes(array.tobytes())
-        dims = ",".join(map(str, array.shape))
-        return [name, str(np_dtype_to_tensor_dtype(array.dtype)), dims, *self.send([file])]
-
     def warm_up(self, count: int | None) -> float:
-        """As the worker does, but a window of runs at a time, since each call crosses the link."""
+        """Warm up as the worker does, but in whole windows, since each call crosses the link."""
         if count:
             self._typical_us = median(self.call("sample", count)[count // 2 :])
         spent = 0.0
@@ -61,28 +58,36 @@ class OrtRunnerSession(DeviceSession):
         return self._typical_us
 
     def sample(self, count: int, settle: bool) -> Sequence[float]:
-        settling = settle and self._typical_us < 5 * SETTLE_US
-        untimed = (int(SETTLE_US / max(self._typical_us, 20)) or 1) if settling else 0
+        untimed = count_settling_runs(self._typical_us) if settle else 0
         return list(self.call("sample", untimed + count))[untimed:]
 
-    def outputs(self) -> list[Array] | None:  # type: ignore[override]
-        """None where an output is no plain array, such as text or a map."""
-        *tensors, _ = self.call("outputs")
-        if not all(tensors):
-            return None
-        with self.fetch(f"{self.workspace.folder}/outputs.bin").open("rb") as data:
-            return [
-                np.fromfile(data, tensor_dtype_to_np_dtype(code), prod(shape)).reshape(shape)
-                for code, shape in tensors
-            ]
+    def _send_infer(self, feeds: Feeds | None) -> None:
+        if not self._is_current:
+            raise NoOutputsError(
+                f"{self._runner} is from an older layerscope, and can't return outputs. "
+                "Run layerscope build-runner again."
+            )
+        arguments: list[object] = []
+        for name in self.job.feeds:
+            array = (feeds or self.job.feeds)[name]
+            arguments += [" ".join(_describe_input(name, array)), array.tobytes()]
+        self.channel.send("infer", *arguments)
 
-    def kernels(self, runs: int) -> Any:
+    def _receive_outputs(self) -> Outputs:
+        self.channel.restart_clock()
+        values = dict(zip(self._output_names, self.receive(), strict=True))
+        outputs = name_tensors(values, lambda value: not isinstance(value, list | dict))
+        if not all(isinstance(value, np.ndarray) for value in outputs.values()):
+            raise NoOutputsError("The runner can't return an output that holds text or a map.")
+        return outputs
+
+    def trace(self, runs: int) -> Trace:
         self.call("sample", runs)
-        trace = self.fetch(f"{self.workspace.folder}/{self.call('trace')}")
-        optimized = self.fetch(f"{self.workspace.folder}/optimized.onnx")
-        return {"events": trace_events(trace, self.workspace), "runs": runs, "optimized": optimized}
+        file = self.download(f"{self.workspace.folder}/{self.call('trace')}")
+        optimized = self.download(f"{self.workspace.folder}/optimized.onnx")
+        return Trace(runs, events=read_events(file, self.workspace), optimized=optimized)
 
-    def finish(self) -> Mapping[str, Any]:
+    def finish(self) -> RunFields:
         answer = self.call("finish")
         return self.workspace.with_conditions(
             {
@@ -93,8 +98,18 @@ class OrtRunnerSession(DeviceSession):
         )
 
 
-def trace_events(trace: Path, workspace: Workspace) -> Any:
+def _describe_input(name: str, array: Array) -> list[str]:
+    """Return the input's ONNX type and its sizes, as the runner reads them."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind in "OSU":
+        raise LayerscopeError(
+            f"The input {name} holds text, a sequence or a map, which the runner can't pass. "
+            "Use a board that has Python, with --python."
+        )
+    return [str(np_dtype_to_tensor_dtype(array.dtype)), ",".join(map(str, array.shape))]
+
+
+def read_events(trace: Path, workspace: Workspace) -> list[dict[str, Any]]:
     try:
-        return json.loads(trace.read_text(encoding="utf-8", errors="replace"))
+        return list(json.loads(trace.read_text(encoding="utf-8", errors="replace")))
     except ValueError:  # the runtime writes it without looking for errors
         raise workspace.device.failed("write the whole trace", "it may be full") from None

@@ -39,39 +39,39 @@ _LIBRARY_NAME = rf"{re.escape(LIBRARY)}(\.\d+)*"
 _COMPILING_S = 300
 
 
-def built() -> list[Path]:
-    """The runners in the cache, Android's first."""
+def list_builds() -> list[Path]:
+    """Return the runners in the cache, Android's first."""
     return sorted(cache_folder("runners").glob(f"*/{NAME}"))
 
 
-def built_for(device: Device, abis: Sequence[str]) -> Path | None:
-    """Of the builds that suit the device, one for 64 bits if there is one."""
-    ranked = sorted(built(), key=lambda runner: "64" not in runner.parent.name)
+def find_build(device: Device, abis: Sequence[str]) -> Path | None:
+    """Return a build that suits the device, preferring one for 64 bits."""
+    ranked = sorted(list_builds(), key=lambda runner: "64" not in runner.parent.name)
     return next(
         (runner for runner in ranked if not find_incompatibility(runner, device, abis)), None
     )
 
 
 def is_ours(runner: Path) -> bool:
-    """Its name is in the binary, and so in a script that wraps it or beside that."""
+    """Look for our runner's name in the program, which may be a script, and beside it."""
     return any(file_contains(file, NAME.encode()) for file in list_program_files(runner))
 
 
 def build(sources: Sequence[Path], abi: str | None, output: Path | None) -> Path:
-    """Returns the runner. The library for its processor, if `sources` have it, is put beside it."""
+    """Compile the runner, and put the library for its processor beside it if `sources` have it."""
     android = abi is not None or any(source.suffix == ".aar" for source in sources)
-    compiler = _compiler(abi or "arm64-v8a", android)
+    compiler = _find_compiler(abi or "arm64-v8a", android)
     with tempfile.TemporaryDirectory(prefix="layerscope-") as scratch:
-        folders = [_unpacked(one, Path(scratch, str(place))) for place, one in enumerate(sources)]
+        folders = [_unpack(one, Path(scratch, str(place))) for place, one in enumerate(sources)]
         program = Path(scratch, NAME)
-        elf = _compile(compiler, _header(folders, sources).parent, program)
+        elf = _compile(compiler, _find_header(folders, sources).parent, program)
         folder = output or cache_folder("runners") / elf.platform
-        _install(program, _library(folders, elf), folder)
+        _install(program, _find_library(folders, elf), folder)
     return folder / NAME
 
 
-def _compiler(abi: str, android: bool) -> list[str]:
-    """The NDK's for Android; else, or without an NDK, the one that CC names."""
+def _find_compiler(abi: str, android: bool) -> list[str]:
+    """Return the NDK's compiler for Android, or else the one that CC names."""
     if abi not in ABIS:
         raise LayerscopeError(f"'{abi}' is not an Android ABI. Use one of: {', '.join(ABIS)}.")
     ndk = next(filter(None, map(os.environ.get, _NDK_VARIABLES)), None)
@@ -96,7 +96,7 @@ def _compiler(abi: str, android: bool) -> list[str]:
     return compiler
 
 
-def _unpacked(source: Path, folder: Path) -> Path:
+def _unpack(source: Path, folder: Path) -> Path:
     if source.is_dir():
         return source
     try:
@@ -110,7 +110,7 @@ def _unpacked(source: Path, folder: Path) -> Path:
     return folder
 
 
-def _header(folders: Iterable[Path], sources: Sequence[Path]) -> Path:
+def _find_header(folders: Iterable[Path], sources: Sequence[Path]) -> Path:
     for folder in folders:
         if header := min(folder.rglob(_HEADER), default=None):
             return header
@@ -120,8 +120,8 @@ def _header(folders: Iterable[Path], sources: Sequence[Path]) -> Path:
     )
 
 
-def _library(folders: Sequence[Path], program: Elf) -> Path | None:
-    """From the last source that has one for the program's processor."""
+def _find_library(folders: Sequence[Path], program: Elf) -> Path | None:
+    """Find the library in the last source that has one for the program's processor."""
     for folder in reversed(folders):
         for file in sorted(folder.rglob(f"{LIBRARY}*")):
             named = re.fullmatch(_LIBRARY_NAME, file.name) and file.is_file()

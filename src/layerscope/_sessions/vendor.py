@@ -3,12 +3,11 @@
 import re
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from shlex import quote
-from typing import Any
 
 from layerscope import _logs
 from layerscope._base import progress
@@ -16,65 +15,60 @@ from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._devices.device import TimedOut, quote_output
 from layerscope._devices.workspace import Workspace
 from layerscope._records import Latency, Run
-from layerscope._sessions.job import Job
-from layerscope._sessions.ort_runner import trace_events
-from layerscope._sessions.programs import OPTIMIZED, RESULTS, TOOLS, TRACE, Invocation
+from layerscope._request import Schedule
+from layerscope._sessions.job import Invocation, Job, Program, Trace, plan_run, update_run
+from layerscope._sessions.ort_runner import read_events
 
+RESULTS = "results.csv"
+TRACE, OPTIMIZED = "trace", "optimized.onnx"
 WARMUP_US = 500_000
 MAX_WARMUP_RUNS = 1000
 _TRIAL_RUNS = 2
 _RESULT_ROW = r"(?m),([\d.e+-]+),\d+,-?\d+,\d+$"  # seconds, memory, load, the run's number
 
 
-class VendorProgram:
-    """A short trial finds how long a run takes. All the timed runs then come in `finish`."""
+class VendorProgram(Program):
+    """Takes over the workspace. A short trial finds how long a run takes, before the timed runs."""
 
-    def __init__(self, job: Job, workspace: Workspace, timeout: float, runner: Path) -> None:
+    def __init__(self, job: Job, timeout: float, workspace: Workspace, runner: Path) -> None:
+        assert job.runtime.tool
         self._job, self._workspace, self._runner = job, workspace, runner
-        self._tool = TOOLS[job.target.runtime]
+        self._tool = job.runtime.tool
         self._timeout = self._left = timeout
-        self._warmup = self._owed = 0
         self._cleanup = ExitStack()
         self._cleanup.callback(workspace.close)
         self._folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
 
-    def open(self) -> Mapping[str, Any]:
+    def _upload(self) -> None:
+        files, job = self._tool.files, self._job
         self._program = self._workspace.install(self._runner)
-        self._model = self._workspace.send(self._tool.files(self._job, self._folder))[0]
-        return {}
+        named = {files: job.files[0]} if isinstance(files, str) else files(job, self._folder)
+        self._model = self._workspace.send(named)[0]
 
-    def warm_up(self, count: int | None) -> float:
-        typical_us = self._timed(1, _TRIAL_RUNS).total_us or 0.0
-        filling = min(int(WARMUP_US / max(typical_us, 1)) + 1, MAX_WARMUP_RUNS)
-        self._warmup = filling if count is None else count
-        return typical_us
-
-    def sample(self, count: int, settle: bool) -> Sequence[float]:
-        self._owed += count
-        return ()
-
-    def outputs(self) -> None:
-        return None
-
-    def kernels(self, runs: int) -> Any:
+    def trace(self, runs: int) -> Trace:
         if not self._tool.times_layers:
-            return {"kernels": ()}
-        kernels = self._timed(self._warmup, runs, profile=True).kernels
+            return Trace(runs)
+        self._upload()
+        kernels = self._time_runs(_TRIAL_RUNS, runs, profile=True).kernels
         folder, device = self._workspace.folder, self._workspace.device
         traces = device.run(f"cd {quote(folder)} && ls {OPTIMIZED} {TRACE}_*.json")
         if traces.status:
-            return {"kernels": kernels}
+            return Trace(runs, kernels)
         optimized, trace = (self._folder / name for name in traces.text.split()[:2])
         for file in (optimized, trace):
             device.pull(f"{folder}/{file.name}", file)
-        events = trace_events(trace, self._workspace)
-        return {"events": events, "runs": runs, "optimized": optimized}
+        return Trace(runs, events=read_events(trace, self._workspace), optimized=optimized)
 
-    def finish(self) -> Mapping[str, Any]:
+    def benchmark(self, schedule: Schedule) -> Run:
         progress.step(f"Timing with {self._runner.name} on {self._workspace.device.name}")
-        run = self._timed(self._warmup, self._owed)
-        if self._warmup and not self._tool.warms_up:
-            run = self._without_warm_up(run)
+        self._upload()
+        typical_us = self._time_runs(1, _TRIAL_RUNS).total_us or 0.0
+        filling = min(int(WARMUP_US / max(typical_us, 1)) + 1, MAX_WARMUP_RUNS)
+        warmup = filling if schedule.warmup is None else schedule.warmup
+        runs = schedule.count_runs(typical_us)
+        run = self._time_runs(warmup, runs)
+        if warmup and not self._tool.warms_up:
+            run = self._subtract_warm_up(run, warmup, runs)
         samples = run.samples_us
         half = self._tool.prefers_float16 and self._workspace.identity.has_float16
         fields = {
@@ -91,13 +85,14 @@ class VendorProgram:
             "notes": self._notes(run),
             "warnings": self._warnings(run),
         }
-        return self._workspace.with_conditions(fields)
+        planned = replace(plan_run(self._job), threads=None)  # it may choose its own
+        return update_run(planned, self._workspace.with_conditions(fields))
 
     def close(self) -> None:
         self._cleanup.close()
 
     def _threads(self) -> int | None:
-        """A program would size its pool for all the cores, not for those that it is pinned to."""
+        """Return the threads to ask for. By itself a program would not count only pinned cores."""
         return self._job.target.threads or len(self._workspace.cores) or None
 
     def _notes(self, run: Run) -> list[str]:
@@ -117,26 +112,26 @@ class VendorProgram:
             warnings.append(f"This {self._tool.name} times every layer, which slows the whole.")
         return warnings
 
-    def _without_warm_up(self, run: Run) -> Run:
-        """Where only a total is known, that of the warm-up is taken from a start of its own."""
-        if len(run.samples_us) > self._warmup:
-            first, samples = run.samples_us[0], run.samples_us[self._warmup :]
+    def _subtract_warm_up(self, run: Run, warmup: int, runs: int) -> Run:
+        """Remove the first runs. If only a total is known, they are timed in a separate start."""
+        if len(run.samples_us) > warmup:
+            first, samples = run.samples_us[0], run.samples_us[warmup:]
             run = replace(run, first_run_us=run.first_run_us or first, samples_us=samples)
             return replace(run, reported_total_us=None, notes=())
         if run.latency_us.median is not None or not run.total_us:
             return run
-        cold_us = (self._timed(self._warmup, 0).total_us or 0) * self._warmup
-        mean = (run.total_us * (self._warmup + self._owed) - cold_us) / self._owed
+        cold_us = (self._time_runs(warmup, 0).total_us or 0) * warmup
+        mean = (run.total_us * (warmup + runs) - cold_us) / runs
         if not run.total_us / 2 < mean <= run.total_us * 1.001:  # the two starts differ too much
             return run
         note = f"{self._tool.name} has no warm-up, so the time of its first runs was subtracted."
         return replace(run, latency_us=Latency(mean=mean), reported_total_us=mean, notes=(note,))
 
-    def _timed(self, warmup: int, runs: int, profile: bool = False) -> Run:
+    def _time_runs(self, warmup: int, runs: int, profile: bool = False) -> Run:
         cores = self._workspace.usable_cores
         call = Invocation(self._job, self._model, warmup, runs, self._threads(), cores, profile)
         flags = self._tool.flags(call)
-        run = self._parsed(self._printed(flags))
+        run = self._parse_output(self._run_program(flags))
         if RESULTS in flags:
             file = quote(f"{self._workspace.folder}/{RESULTS}")
             rows = re.findall(
@@ -145,7 +140,7 @@ class VendorProgram:
             run = replace(run, samples_us=tuple(float(seconds) * 1e6 for seconds in rows))
         return run
 
-    def _printed(self, flags: list[str]) -> str:
+    def _run_program(self, flags: list[str]) -> str:
         start = time.monotonic()
         try:
             reply = self._workspace.run([self._program, *flags], self._left)
@@ -159,8 +154,8 @@ class VendorProgram:
             raise self._workspace.failure(self._runner.name, reply.status, reply.text)
         return reply.text
 
-    def _parsed(self, text: str) -> Run:
-        """An old benchncnn ignores our model and times many of its own: those are not our times."""
+    def _parse_output(self, text: str) -> Run:
+        """Return our model's run. An old benchncnn ignores it, and times its built-in models."""
         runs: Sequence[Run] = ()
         with suppress(LayerscopeError):
             runs = _logs.parse_text(text, "model")

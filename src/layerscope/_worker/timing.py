@@ -14,6 +14,7 @@ CROWDED = 0.1  # the share of a typical run that may go to waiting for a core
 WINDOW_US = 50_000
 MAX_WINDOW_RUNS = 2000
 MAX_WARMUP_US = 3_000_000
+SETTLE_US = 20_000
 
 
 def sample(run: Callable[[], object], count: int, clock: Clock = perf_counter_ns) -> list[float]:
@@ -30,6 +31,11 @@ def sample(run: Callable[[], object], count: int, clock: Clock = perf_counter_ns
         if collecting:
             gc.enable()
     return [time / 1000 for time in times]
+
+
+def count_settling_runs(typical_us: float) -> int:
+    """Return how many untimed runs refill the caches after another model has used them."""
+    return (int(SETTLE_US / max(typical_us, 20)) or 1) if typical_us < 5 * SETTLE_US else 0
 
 
 def is_crowded(times_us: list[float], waited_us: float) -> bool:

@@ -10,61 +10,61 @@ from statistics import median
 from time import perf_counter_ns
 from typing import Any, Callable
 
-import numpy as np
+from . import host, messages, timing
+from .adapters import Adapter, Arrays, Spec
 
-from . import host, timing
-from .adapters import Adapter, Spec
-
-SETTLE_US = 20_000
-_CROWDED = (
+_BUSY = (
     "The machine is busy: the runs had to wait for a core, so these times are too long. Close "
     "other programs, or lower --threads."
 )
 
 
 class Worker:
-    """`open` and `finish` answer with fields of a Run.
+    """Runs and times a model. `open` and `finish` answer with fields of a Run.
 
-    `load_module` gives the (module, args, kwargs) of a model that has no file.
+    For a model that has no file, `load_module` gives its (module, args, kwargs), and
+    `with_values` puts other values into (args, kwargs).
     """
 
-    def __init__(self, load_module: Callable[[], Any] | None = None) -> None:
-        self._load_module = load_module
+    def __init__(
+        self, load_module: Callable[[], Any] | None = None, with_values: Any = None
+    ) -> None:
+        self._load_module, self._with_values = load_module, with_values
         self._typical_us = self._waited_us = 0.0
         self._times_us: list[float] = []
+        self._has_other_input = False
 
-    def open(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """`fields` are a Spec's, with `inputs` the path of an .npz and `names` their names."""
+    def open(self, request: dict[str, Any]) -> dict[str, float]:
+        """Load the model. `request` has a Spec's fields, with the feeds' bytes in a file."""
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-        if fields.get("cores"):
-            os.sched_setaffinity(0, fields["cores"])
-        with np.load(fields["inputs"]) as arrays:
-            feeds = {name: arrays[f"arr_{place}"] for place, name in enumerate(fields["names"])}
-        name = fields["runtime"].replace("-", "_")
-        adapter_type = importlib.import_module(f".adapters.{name}", __package__).Adapter
-        self._folder = os.path.dirname(fields["inputs"])
+        if request["cores"]:
+            os.sched_setaffinity(0, request["cores"])
+        self._feeds = _read_feeds(request["feeds"], request["payload"])
+        module = importlib.import_module(request["adapter"], f"{__package__}.adapters")
         start = perf_counter_ns()
-        self._adapter: Adapter = adapter_type(
+        self._adapter: Adapter = module.Adapter(
             Spec(
-                fields["files"],
-                feeds,
-                fields["device"],
-                fields["threads"],
-                fields["options"],
-                self._folder,
+                request["files"],
+                self._feeds,
+                request["device"],
+                request["threads"],
+                request["options"],
+                os.path.dirname(request["payload"]),
                 self._load_module() if self._load_module else None,
+                self._with_values,
             )
         )
         load_us = (perf_counter_ns() - start) / 1000
-        if fields["options"].get("untimed"):  # a run may change the inputs or the model's state
+        if request["options"].get("untimed"):  # a run may change the inputs or the model's state
             return {"load_us": load_us}
         (self._typical_us,) = timing.sample(self._adapter.run, 1)
         getattr(self._adapter, "after_first_run", lambda: None)()
         return {"load_us": load_us, "first_run_us": self._typical_us}
 
     def warm_up(self, count: int | None) -> float:
-        """Returns the time that a run takes, roughly."""
+        """Run `count` times, or until the time is steady. Return that time."""
+        self._restore_input()
         if count is None:
             self._typical_us = timing.warm_up(self._adapter.run)
         elif count:
@@ -72,31 +72,55 @@ class Worker:
         return self._typical_us
 
     def sample(self, count: int, settle: bool) -> list[float]:
-        """With `settle`, untimed runs first refill the caches that another model has used."""
-        if settle and self._typical_us < 5 * SETTLE_US:
-            timing.sample(self._adapter.run, int(SETTLE_US / max(self._typical_us, 20)) or 1)
+        """Time runs. With `settle`, untimed runs first refill the caches."""
+        self._restore_input()
+        if settle:
+            timing.sample(self._adapter.run, timing.count_settling_runs(self._typical_us))
         before = host.waited_us()
         times = timing.sample(self._adapter.run, count)
         self._waited_us += host.waited_us() - before
         self._times_us += times
         return times
 
-    def outputs(self) -> str:
-        """Saves the outputs, in order, and returns the path of the .npz."""
-        path = os.path.join(self._folder, "outputs.npz")
-        np.savez(path, *self._adapter.outputs())
-        return path
+    def infer(self, feeds: Arrays | None) -> Arrays:
+        """Run on `feeds`, or else on the timed input, and return the named outputs."""
+        self._has_other_input = feeds is not None
+        if feeds is None or not self._feeds:
+            return self._adapter.infer(self._feeds if feeds is None else feeds)
+        # An export may have dropped an input, and most runtimes take them by their order.
+        return self._adapter.infer({name: feeds[name] for name in self._feeds})
 
-    def kernels(self, runs: int) -> Any:
-        return self._adapter.kernels(runs)  # type: ignore[attr-defined]
+    def _restore_input(self) -> None:
+        """Put the timed input back, as some runtimes keep the latest input for the next run."""
+        if self._has_other_input:
+            self.infer(None)
+
+    def trace(self, runs: int) -> tuple[list[dict[str, Any]], str | None]:
+        """Return the profiler's events, and the file of the rewritten model if there is one."""
+        self._restore_input()
+        events = self._adapter.trace(runs)  # type: ignore[attr-defined]
+        return events, getattr(self._adapter, "optimized", None)
 
     def finish(self) -> dict[str, Any]:
         facts = self._adapter.facts()
         machine = {"processor": host.processor(), "python": platform.python_version()}
         facts["environment"] = {**machine, **facts.get("environment", {})}
         if timing.is_crowded(self._times_us, self._waited_us):
-            facts["warnings"] = [*facts.get("warnings", ()), _CROWDED]
+            facts.update(noisy=True, warnings=[*facts.get("warnings", ()), _BUSY])
         return {"peak_memory_bytes": host.peak_memory_bytes(), **facts}
 
     def close(self) -> None:
         getattr(vars(self).pop("_adapter", None), "close", lambda: None)()
+
+
+def _read_feeds(text: str, path: str) -> Arrays:
+    """Read each array straight into its place, so that no copy counts as the model's memory."""
+    with open(path, "rb") as file:
+
+        def read(offset: int, size: int) -> bytearray:
+            data = bytearray(size)
+            file.seek(offset)
+            file.readinto(data)
+            return data
+
+        return dict(messages.unpack(text, read))

@@ -6,14 +6,12 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from layerscope import _render
-from layerscope._api.report import load
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike, cache_folder, write_text
 from layerscope._measure.sweep.task import Task
-from layerscope._records import ReportData
+from layerscope._records import ReportData, codec
 from layerscope._request import InputSpec, make_array, parse_inputs
 
 _WEIGHT_SUFFIXES = (".onnx.data", ".onnx_data", ".bin", ".pdiparams")
@@ -34,10 +32,10 @@ class Store:
         self._paths = {task.model: self.folder / _file_name(task) for task in tasks}
 
     def get(self, task: Task) -> ReportData | None:
-        """None where the work is still to do: never done, failed, or its file is damaged."""
+        """Return None if the work was never done, or it failed, or its file is damaged."""
         try:
-            report = load(self._paths[task.model])
-        except LayerscopeError:
+            report = codec.decode(ReportData, json.loads(self._paths[task.model].read_bytes()))
+        except (OSError, ValueError, RecursionError):
             return None
         failed = any(run.error for run in report.runs) or any(m.error for m in report.models)
         return None if failed else report
@@ -52,7 +50,7 @@ class Store:
 
 
 def _file_name(task: Task) -> str:
-    """Changes with the options and with the files that they name.
+    """Return a name that changes with the options, and with the files that they name.
 
     Stores outlive releases, so a new option must leave the name alone while it is not used.
     """
@@ -70,7 +68,7 @@ def _file_name(task: Task) -> str:
 
 
 def _stamps(names: Sequence[str]) -> Iterator[tuple[str, int, int]]:
-    """The size and age of each file, of its weights beside it, and of what a folder holds."""
+    """Yield the size and age of each file, of its weights beside it, and of a folder's files."""
     for path in [Path(name) for name in names if name and os.path.exists(name)]:
         beside = [path.parent / (path.stem + suffix) for suffix in _WEIGHT_SUFFIXES]
         for file in sorted(path.iterdir()) if path.is_dir() else [path, *beside]:
@@ -79,7 +77,7 @@ def _stamps(names: Sequence[str]) -> Iterator[tuple[str, int, int]]:
                 yield file.name, status.st_size, status.st_mtime_ns
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, InputSpec):
         data = None if value.data is None else hashlib.sha256(make_array(value).tobytes())
         return [value.name, value.shape, value.dtype, data and data.hexdigest(), value.items]

@@ -1,31 +1,25 @@
 """One model's work, and the child process that does it."""
 
 import os
-import pickle
-import subprocess
-import sys
-from base64 import b64decode, b64encode
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
-from layerscope._api.bench import bench
-from layerscope._api.summary import summary
-from layerscope._base.child import PIPES, Channel
+from layerscope._base.child import Child
 from layerscope._base.errors import LayerscopeError
-from layerscope._records import NO_RUNTIME, Model, ReportData, Run, codec
+from layerscope._records import NO_RUNTIME, Model, ReportData, Run
 from layerscope._request.source import USUAL_INPUTS
 
 
 @dataclass(frozen=True)
 class Task:
-    """`options` are keywords of the function `command`. Paths are relative to `folder`."""
+    """A call of `function`, the public one named `command`. Paths are relative to `folder`."""
 
     command: str
+    function: Callable[..., ReportData]
     model: str
-    input: Any
-    options: Mapping[str, Any]
+    input: object
+    options: Mapping[str, object]
     folder: str
     timeout: float
 
@@ -39,44 +33,36 @@ class Runner:
     """Does tasks one after another in a child process, and starts another after a failure."""
 
     def __init__(self) -> None:
-        self._channel: Channel | None = None
+        self._child = Child(0)
 
     def run(self, task: Task) -> ReportData:
-        if (channel := self._channel) is None:
-            command = [sys.executable, "-P", "-m", "layerscope._measure.sweep"]
-            channel = self._channel = Channel(subprocess.Popen(command, **PIPES), task.timeout)
-        channel.restart_clock()
+        self._child.timeout = task.timeout
         try:
-            answer = channel.call("carry_out", b64encode(pickle.dumps(task)).decode())
+            report = self._child.call(_run_task, task)
         except LayerscopeError as error:
             self.close()
             return task.failed(str(error))
         if ".py:" in task.model:  # the next script may have neighbours of the same names
             self.close()
-        return codec.decode(ReportData, answer)
+        return report
 
     def close(self) -> None:
-        channel, self._channel = self._channel, None
-        if channel:
-            channel.close()
+        self._child.close()
 
 
-class Child:
-    def carry_out(self, pickled: str) -> dict[str, Any]:
-        task: Task = pickle.loads(b64decode(pickled))
-        with suppress(OSError):  # a cluster's worker may lack the folder, and may not need it
-            os.chdir(task.folder)
-        try:
-            command = summary if task.command == "summary" else bench
-            report: ReportData = command(task.model, task.input, **task.options)
-        except LayerscopeError as error:
-            report = task.failed(str(error))
-        models = [_as_row(model, task.model) for model in report.models]
-        runs = [replace(run, model=task.model) for run in report.runs]
-        return codec.encode_report(replace(report, models=tuple(models), runs=tuple(runs)))
+def _run_task(task: Task) -> ReportData:
+    with suppress(OSError):  # a cluster's worker may lack the folder, and may not need it
+        os.chdir(task.folder)
+    try:
+        report = task.function(task.model, task.input, **task.options)
+    except LayerscopeError as error:
+        report = task.failed(str(error))
+    models = [_as_row(model, task.model) for model in report.models]
+    runs = [replace(run, model=task.model) for run in report.runs]
+    return replace(report, models=tuple(models), runs=tuple(runs))
 
 
 def _as_row(model: Model, name: str) -> Model:
-    """The table has a column for the inputs, so a note on each model's would only repeat it."""
+    """Keep what the table shows. It has a column for the inputs, so their note is dropped."""
     notes = tuple(note for note in model.notes if not note.startswith(USUAL_INPUTS))
     return replace(model, name=name, layers=(), operators=(), notes=notes)

@@ -18,7 +18,9 @@ from layerscope._analysis.matching.by_order import (
     pair_by_order,
 )
 from layerscope._logs.kinds import classify, xnnpack_dtype
-from layerscope._records import CONTRACTIONS, Graph, Kernel, Op
+from layerscope._records import CONTRACTIONS, Graph, Kernel, Kind, Op
+from layerscope._sessions.job import Job
+from layerscope._sessions.opening import trace_job
 
 _DELEGATE, _NATIVE = "DELEGATE_CALL", "native_call_"
 _CLAMPS = ("relu", "relu6", "clip")
@@ -58,7 +60,7 @@ def _step(node: Any) -> Step:
     return Step(node.target._schema.name.partition("::")[2], path)
 
 
-def timed_kernels(
+def _build_kernels(
     runs: Sequence[Sequence[Sequence[Any]]], calls: Calls, graph: Graph | None
 ) -> tuple[Kernel, ...]:
     """`runs` holds each run's events as [instruction, name, microseconds]."""
@@ -71,12 +73,16 @@ def timed_kernels(
         known = len(calls.get(name, ())) == counts[name]
         own = [Step(*step) for step in calls[name][seen[name]]] if known else []
         seen[name] += 1
-        timed = [_marked(kernel, own) for kernel in timed] if own else timed
-        pairs = _within(timed, own) if name == _DELEGATE else dict.fromkeys(range(len(own)), 0)
+        timed = [_mark_inserted(kernel, own) for kernel in timed] if own else timed
+        pairs = (
+            _pair_within_delegate(timed, own)
+            if name == _DELEGATE
+            else dict.fromkeys(range(len(own)), 0)
+        )
         origins |= {len(kernels) + kernel: len(steps) + step for kernel, step in pairs.items()}
         kernels += timed
         steps += own
-    return tuple(kernels) if graph is None else _on_layers(kernels, origins, steps, graph)
+    return tuple(kernels) if graph is None else _assign_to_layers(kernels, origins, steps, graph)
 
 
 def _instructions(runs: Sequence[Sequence[Sequence[Any]]]) -> Iterator[tuple[str, list[Kernel]]]:
@@ -100,19 +106,19 @@ def _kernel(name: str, time_us: float) -> Kernel:
     return Kernel(name, op, kind, time_us, function=function, unit=unit, dtype=xnnpack_dtype(op))
 
 
-def _marked(kernel: Kernel, steps: Sequence[Step]) -> Kernel:
+def _mark_inserted(kernel: Kernel, steps: Sequence[Step]) -> Kernel:
     """A change of layout or of type that the model did not ask for is the runtime's own."""
     asked = {"Transpose": "permute_copy", "Convert": "_to_copy"}.get(kernel.name.split()[0])
     inserted = asked is not None and all(step.op != asked for step in steps)
     return replace(kernel, inserted=inserted or kernel.kind == "quantize")
 
 
-def _within(kernels: Sequence[Kernel], steps: Sequence[Step]) -> dict[int, int]:
-    def likeness(kind: Any, function: str | None) -> MatchKey:
+def _pair_within_delegate(kernels: Sequence[Kernel], steps: Sequence[Step]) -> dict[int, int]:
+    def match_key(kind: Kind, function: str | None) -> MatchKey:
         return MatchKey(kind, "clip" if function in _CLAMPS else function)
 
-    ours = [None if one.inserted else likeness(one.kind, one.function) for one in kernels]
-    theirs = [likeness(*classify(step.op)) for step in steps]
+    ours = [None if one.inserted else match_key(one.kind, one.function) for one in kernels]
+    theirs = [match_key(*classify(step.op)) for step in steps]
     pairs = pair_by_order(ours, theirs)
     # Two clamps may run as one: that is no doubt while they are of one layer.
     for (first, start), (last, end) in pairwise(sorted(pairs.items())):
@@ -123,10 +129,10 @@ def _within(kernels: Sequence[Kernel], steps: Sequence[Step]) -> dict[int, int]:
     return pairs
 
 
-def _on_layers(
+def _assign_to_layers(
     kernels: Sequence[Kernel], origins: Mapping[int, int], steps: Sequence[Step], graph: Graph
 ) -> tuple[Kernel, ...]:
-    twins = pair_by_mark(list(map(_step_likeness, steps)), list(map(_op_likeness, graph.ops)))
+    twins = pair_by_mark(list(map(_step_match_key, steps)), list(map(_op_match_key, graph.ops)))
     by_path = defaultdict(list)
     for op in graph.ops:
         if op.path and op.kind != "view":
@@ -151,11 +157,19 @@ def _decomposed(ops: Sequence[Op]) -> Sequence[Op]:
     return candidates if len(candidates) == 1 else []
 
 
-def _step_likeness(step: Step) -> MatchKey:
+def _step_match_key(step: Step) -> MatchKey:
     kind = classify(step.op)[0]
     return MatchKey(kind, (step.path, kind in CONTRACTIONS and step.op != "bmm"))
 
 
-def _op_likeness(op: Op) -> MatchKey:
+def _op_match_key(op: Op) -> MatchKey:
     weighted = op.kind in CONTRACTIONS and any(one.role != "activation" for one in op.inputs)
     return MatchKey(op.kind, (op.path, weighted))
+
+
+def time_kernels(
+    job: Job, graph: Graph | None, runs: int, timeout: float | None
+) -> tuple[Kernel, ...]:
+    with trace_job(job, runs, timeout) as trace:
+        events = [run["events"] for run in trace.events]
+    return _build_kernels(events, job.context or {}, graph) if events else trace.kernels

@@ -1,8 +1,9 @@
-"""ExecuTorch with the XNNPACK delegate."""
+"""Converts a PyTorch model to an ExecuTorch program."""
 
 import copy
 import importlib.util
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,27 +11,29 @@ from typing import Any
 from layerscope import _readers
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, describe, require
+from layerscope._base.silence import silence
 from layerscope._convert import conversion
 from layerscope._convert.cache import Metadata, build_cached, versions
-from layerscope._measure.latency import profiling
-from layerscope._records import Graph, Kernel
-from layerscope._request import Array, Loaded, Target
+from layerscope._request import Array
 from layerscope._request.binding import Declared, bind_file_inputs
-from layerscope._runtimes.executorch.kernels import calls_of, timed_kernels
+from layerscope._runtimes.executorch.kernels import calls_of
 from layerscope._sessions.job import Job
 
 _FILE = "model.pte"
 _BINDINGS = "executorch.extension.pybindings.portable_lib"
 
 
-def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
+def prepare(job: Job, folder: Path) -> Job:
+    loaded, target = job.loaded, job.target
     if loaded.format == "executorch":
         assert loaded.path
         conversion.refuse_precision_flags_for_native_file(loaded, target)
-        return Job(loaded, target, (loaded.path,), bind_file_inputs(loaded, _declared(loaded.path)))
+        return replace(
+            job, files=(loaded.path,), feeds=bind_file_inputs(loaded, _declared(loaded.path))
+        )
     require("executorch", "executorch")
     from layerscope._convert import capture
-    from layerscope._runtimes.torch.prepare import precision
+    from layerscope._readers.pytorch.live import find_precision
 
     progress.step(f"Converting {loaded.name} for ExecuTorch")
     feeds = _readers.feeds(loaded)
@@ -43,13 +46,12 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
         parts = [Path(__file__), versions("torch", "executorch", "torchao"), samples]
         parts += [capture.program_content(program), capture.input_types(inputs)]
         made, facts = build_cached(parts, folder, partial(_lower, program, samples))
-    return Job(
-        loaded,
-        target,
-        (made / _FILE,),
-        feeds,
+    return replace(
+        job,
+        files=(made / _FILE,),
+        feeds=feeds,
         converted=True,
-        precision="int8" if target.int8 else "float16" if target.fp16 else precision(loaded),
+        precision="int8" if target.int8 else "float16" if target.fp16 else find_precision(loaded),
         warnings=warnings,
         context=facts["calls"],
     )
@@ -59,7 +61,7 @@ def _declared(path: Path) -> list[Declared] | None:
     if not importlib.util.find_spec("executorch"):
         return None
     try:
-        with conversion.silenced():
+        with silence(native=True):
             from layerscope._worker.adapters.executorch import declared_inputs
 
             found = declared_inputs(str(path))
@@ -74,7 +76,7 @@ def _lower(program: Any, samples: Sequence[Mapping[str, Array]], folder: Path) -
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 
-    program = _quantized(program, samples) if samples else program
+    program = _quantize(program, samples) if samples else program
     edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
     lowered = edge.to_executorch()
     _check_operators(lowered.executorch_program.execution_plan[0].operators)
@@ -83,7 +85,7 @@ def _lower(program: Any, samples: Sequence[Mapping[str, Array]], folder: Path) -
     return {"calls": calls_of(lowered.exported_program().graph_module)}
 
 
-def _quantized(program: Any, samples: Sequence[Mapping[str, Array]]) -> Any:
+def _quantize(program: Any, samples: Sequence[Mapping[str, Array]]) -> Any:
     """Static, with a scale for each channel of a weight."""
     import torch
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
@@ -105,11 +107,3 @@ def _check_operators(operators: Sequence[Any]) -> None:
     names = [".".join(filter(None, (one.name, one.overload))) for one in operators]
     if missing := [name for name in names if name not in known and "quantized" not in name]:
         raise conversion.unsupported(missing)
-
-
-def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> tuple[Kernel, ...]:
-    with profiling(job, timeout) as subject:
-        answer = subject.kernels(runs)
-    if "runs" not in answer:  # a vendor's runner
-        return tuple(answer["kernels"])
-    return timed_kernels(answer["runs"], job.context or {}, graph)

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import struct
 import tempfile
-from collections import Counter
+from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -15,37 +15,36 @@ from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
 from layerscope._convert import conversion
 from layerscope._convert.cache import Metadata, build_cached, versions
-from layerscope._measure.latency import open_session
-from layerscope._records import Graph, Kernel
+from layerscope._records import main_precision
 from layerscope._request import Loaded, Target
 from layerscope._request.binding import Declared, bind_file_inputs
 from layerscope._sessions.job import Job
 
 _FILE = "model.tflite"
-_PRECISIONS = ("float32", "float16", "bfloat16", "int8", "int4")
 
 
-def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
+def prepare(job: Job, folder: Path) -> Job:
+    loaded, target = job.loaded, job.target
     if loaded.format == "litert":
         assert loaded.path
         conversion.refuse_precision_flags_for_native_file(loaded, target)
         declared, precision = _read(loaded.path)
-        return Job(
-            loaded, target, (loaded.path,), bind_file_inputs(loaded, declared), precision=precision
+        return replace(
+            job, files=(loaded.path,), feeds=bind_file_inputs(loaded, declared), precision=precision
         )
     conversion.refuse_precision_flags(
         target,
         "LiteRT models are converted in float32 here. Quantise the exported file with "
         "ai-edge-quantizer and give that, or use --runtime executorch.",
     )
-    file = _converted(loaded, target, folder)
+    file = _convert_cached(loaded, target, folder)
     feeds, options = _readers.feeds(loaded), {"numbered": True}
-    return Job(
-        loaded, target, (file,), feeds, options=options, converted=True, precision=_read(file)[1]
+    return replace(
+        job, files=(file,), feeds=feeds, options=options, converted=True, precision=_read(file)[1]
     )
 
 
-def _converted(loaded: Loaded, target: Target, folder: Path) -> Path:
+def _convert_cached(loaded: Loaded, target: Target, folder: Path) -> Path:
     from layerscope._convert import capture
 
     names_the_boards = target.is_remote and not target.runner
@@ -86,11 +85,11 @@ def _read(path: Path) -> tuple[list[Declared] | None, str | None]:
         graph = model.Subgraphs(0)
         tensors = [graph.Tensors(place) for place in range(graph.TensorsLength())]
         inputs = [tensors[graph.Inputs(place)] for place in range(graph.InputsLength())]
-        weights: Counter[str] = Counter()
+        weights = []
         for tensor in tensors:
-            stored, name = model.Buffers(tensor.Buffer()), dtypes[tensor.Type()].removeprefix("u")
-            if name in _PRECISIONS and (stored.DataLength() or stored.Size()):
-                weights[name] += prod(_shape(tensor))
+            stored = model.Buffers(tensor.Buffer())
+            if stored.DataLength() or stored.Size():
+                weights.append((dtypes[tensor.Type()], prod(_shape(tensor))))
         declared = [
             Declared(
                 (one.Name() or b"").decode() or f"input_{place}", _shape(one), dtypes[one.Type()]
@@ -101,16 +100,8 @@ def _read(path: Path) -> tuple[list[Declared] | None, str | None]:
         raise LayerscopeError(
             f"{path} is a truncated or damaged LiteRT model. Convert or download it again."
         ) from error
-    return declared, max(weights, key=weights.__getitem__, default=None)
+    return declared, main_precision(weights)
 
 
 def _shape(tensor: Any) -> tuple[int, ...]:
     return tuple(tensor.Shape(place) for place in range(tensor.ShapeLength()))
-
-
-def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> tuple[Kernel, ...]:
-    """Only benchmark_model times layers; the Python interpreter can't."""
-    if not job.target.runner:
-        return ()
-    with open_session(job, timeout) as subject:
-        return tuple(subject.kernels(runs)["kernels"])

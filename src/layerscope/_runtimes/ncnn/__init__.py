@@ -1,0 +1,27 @@
+"""ncnn, converted by pnnx."""
+
+from layerscope._readers.formats import TORCH_FORMATS
+from layerscope._sessions.job import Runtime, Tool, deferred
+
+RUNTIME = Runtime(
+    name="ncnn",
+    prepare=deferred(__name__, "prepare.prepare"),
+    adapter=".ncnn",
+    native_formats=("ncnn",),
+    converts=("onnx", *TORCH_FORMATS),
+    package="ncnn",
+    distributions=("ncnn",),
+    extra="ncnn",
+    converter="pnnx",
+    kernels=deferred(__name__, "kernels.time_kernels"),
+    paired_suffix=".param",
+    tool=Tool(
+        "benchncnn",
+        "model.param",
+        deferred(__name__, "program.build_flags"),
+        prefers_float16=True,
+        times_layers=True,
+        note="benchncnn runs on zero weights, always after 8 warm-up runs.",
+        silent="Check that it is recent enough to take param= and shape=.",
+    ),
+)

@@ -1,4 +1,4 @@
-"""ncnn, converted by pnnx. Its layers lose their names, so they are paired by order and size."""
+"""Converts a model for ncnn with pnnx, or takes a .param file as it is."""
 
 import importlib.util
 import re
@@ -7,22 +7,16 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from math import prod
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 from layerscope import _readers
-from layerscope._analysis.matching.by_order import MatchKey, assign_paired_kernels, pair_by_order
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, missing_extra
 from layerscope._convert import conversion
 from layerscope._convert.cache import Metadata, build_cached, versions
 from layerscope._convert.to_onnx import as_onnx
-from layerscope._logs.kinds import classify
-from layerscope._measure.latency import profiling
-from layerscope._records import Graph, Kernel, Op
-from layerscope._request import Array, Loaded, Target
+from layerscope._request import Array, Loaded
 from layerscope._request.binding import Declared, bind_file_inputs
 from layerscope._sessions.job import Job
 
@@ -43,7 +37,8 @@ class Layer(NamedTuple):
     settings: dict[str, str]
 
 
-def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
+def prepare(job: Job, folder: Path) -> Job:
+    loaded, target = job.loaded, job.target
     conversion.refuse_precision_flags(
         target,
         "ncnn quantises with ncnn2table and ncnn2int8, which its wheel lacks. Run those on the "
@@ -51,7 +46,7 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
         fp16=False,
     )
     if loaded.format == "ncnn":
-        return _own_file(loaded, target)
+        return _prepare_native(job)
     pnnx = _pnnx()
     # pnnx reads traces only, and crashes on a module that was scripted.
     model = as_onnx(loaded, folder) if hasattr(loaded.module, "inlined_graph") else loaded
@@ -70,11 +65,10 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
         made, facts = build_cached(
             parts, folder, partial(_convert, [str(pnnx), name, *arguments], save)
         )
-    return Job(
-        loaded,
-        target,
-        (made / "model.param", made / "model.bin"),
-        feeds,
+    return replace(
+        job,
+        files=(made / "model.param", made / "model.bin"),
+        feeds=feeds,
         options={**facts, "fp16": target.fp16},
         converted=True,
         precision="float16" if target.fp16 else "float32",
@@ -158,7 +152,8 @@ def _layer(type: str, name: str, bottoms: str, tops: str, *rest: str) -> Layer:
     return Layer(type, name, [rest[place] for place in range(start, end)], settings)
 
 
-def _own_file(loaded: Loaded, target: Target) -> Job:
+def _prepare_native(job: Job) -> Job:
+    loaded, target = job.loaded, job.target
     assert loaded.path
     layers = read_layers(loaded.path)
     sources = [layer for layer in layers if layer.type == "Input" and layer.tops]
@@ -174,11 +169,10 @@ def _own_file(loaded: Loaded, target: Target) -> Job:
     )
     axes = {name: 0 if array.ndim > 1 else None for name, array in feeds.items()}
     missing = f"There is no {weights.name} beside the model, so its weights are taken as zeros."
-    return Job(
-        loaded,
-        target,
-        (loaded.path, weights) if weighted else (loaded.path,),
-        feeds,
+    return replace(
+        job,
+        files=(loaded.path, weights) if weighted else (loaded.path,),
+        feeds=feeds,
         options={"inputs": axes, "fp16": target.fp16},
         precision="int8" if quantized else "float16" if target.fp16 else "float32",
         warnings=() if weighted else (missing,),
@@ -189,45 +183,3 @@ def _declared_shape(layer: Layer) -> tuple[int, ...] | None:
     channels_to_width = (layer.settings.get(key, "0") for key in ("2", "11", "1", "0"))
     sizes = [int(size) for size in channels_to_width if size != "0" and size.lstrip("-").isdigit()]
     return (1, *sizes) if sizes and min(sizes) > 0 else None
-
-
-def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> tuple[Kernel, ...]:
-    with profiling(job, timeout) as subject:
-        answer = subject.kernels(runs)
-    if "layers" not in answer:  # a vendor's runner
-        return tuple(answer["kernels"])
-    layers = {layer.tops[0]: layer for layer in read_layers(job.files[0]) if layer.tops}
-    rows = [(layers[row["blob"]], row) for row in answer["layers"]]
-    timed = [_kernel(layer, row["times"]) for layer, row in rows]
-    if graph is None:
-        return tuple(timed)
-    ours = [
-        MatchKey(kernel.kind, (row["elements"], _weight_count(layer)))
-        for kernel, (layer, row) in zip(timed, rows, strict=True)
-    ]
-    pairs = pair_by_order(ours, [_likeness(op) for op in graph.ops])
-    hints = [[graph.ops[pairs[n]].name] if n in pairs else [] for n in range(len(timed))]
-    return assign_paired_kernels(timed, graph, hints)
-
-
-def _kernel(layer: Layer, times: Sequence[float]) -> Kernel:
-    kind, function = classify(layer.type, layer.name)
-    kernel = Kernel(layer.name, layer.type, kind, median(times), function=function)
-    # Split only hands one blob to several readers.
-    return replace(kernel, kind="view", inserted=True) if layer.type == "Split" else kernel
-
-
-def _weight_count(layer: Layer) -> int | None:
-    """pnnx may write a 1x1 convolution as a product, so both go by their weights."""
-    keys = ["6"] if "onvolution" in layer.type else ["2"] if layer.type == "InnerProduct" else []
-    if layer.type == "Gemm" and layer.settings.get("5") == "1":  # B is a constant, of N by K
-        keys = ["8", "9"]
-    return prod(int(layer.settings.get(key, 0)) for key in keys) if keys else None
-
-
-def _likeness(op: Op) -> MatchKey | None:
-    if not op.outputs or op.outputs[0].role != "activation":
-        return None
-    stored = [one.elements or 0 for one in op.inputs if one.role != "activation"]
-    weights = max(stored, default=None) if op.kind in ("convolution", "matmul") else None
-    return MatchKey(op.kind, (op.outputs[0].elements, weights))

@@ -1,0 +1,31 @@
+"""ONNX Runtime."""
+
+from layerscope._readers.formats import TORCH_FORMATS
+from layerscope._sessions.job import Runtime, Tool, deferred
+
+RUNTIME = Runtime(
+    name="onnxruntime",
+    prepare=deferred(__name__, "prepare.prepare"),
+    adapter=".onnxruntime",
+    native_formats=("onnx",),
+    converts=TORCH_FORMATS,
+    package="onnxruntime",
+    distributions=("onnxruntime", "onnxruntime-gpu"),
+    cuda=True,
+    kernels=deferred(__name__, "kernels.time_kernels"),
+    write=deferred(__name__, "prepare.write"),
+    tool=Tool(
+        "onnxruntime_perf_test",
+        deferred(__name__, "program.list_files"),
+        deferred(__name__, "program.build_flags"),
+        warms_up=False,
+        times_layers=True,
+    ),
+    has_own_runner=True,
+    peak_probes={
+        ("CPU", "float32"): "float32",
+        ("CPU", "int8"): "int8",
+        ("GPU", "float32"): "float32",
+        ("GPU", "float16"): "float16",
+    },
+)

@@ -4,21 +4,29 @@ The runtime builds a kernel's name from those of nodes or tensors, and keeps the
 tensors. Stamps in place of the names can be found again in whatever it makes of them.
 """
 
+import tempfile
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from onnx import NodeProto
 
-from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
-from layerscope._onnx.stamps import STAMP, remove_stamps
+from layerscope import _readers
+from layerscope._analysis.matching.by_hints import assign_kernels_to_ops, map_to_source_graph
+from layerscope._logs.onnxruntime import trace_kernels
+from layerscope._onnx.file import onnx_files, read_structure
+from layerscope._onnx.stamps import STAMP, remove_stamps, write_stamped_copy
 from layerscope._records import Graph, Kernel, Kind
+from layerscope._request import Loaded
+from layerscope._sessions.job import Job
+from layerscope._sessions.opening import trace_job
 
 _MOVES = ("view", "copy")
 _MAX_HOPS = 8
 
 
-def traced_back(
+def _assign_by_stamps(
     kernels: Sequence[Kernel],
     nodes: Sequence[NodeProto],
     originals: Mapping[str, str],
@@ -76,3 +84,20 @@ def _names(
             break
         texts = [node.name, *node.output]
     return found
+
+
+def time_kernels(
+    job: Job, graph: Graph | None, runs: int, timeout: float | None
+) -> tuple[Kernel, ...]:
+    model: Loaded = job.context
+    with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
+        path, originals = write_stamped_copy(job.files[0], Path(folder))
+        with trace_job(replace(job, files=onnx_files(path)), runs, timeout) as trace:
+            if not trace.events:
+                return trace.kernels
+            nodes = list(read_structure(trace.optimized).graph.node) if trace.optimized else []
+    done = sum(event.get("name") == "model_run" for event in trace.events)
+    timed = trace_kernels(list(trace.events), skip_runs=max(done - runs, 0))
+    ran = graph if graph and model is job.loaded else _readers.read(model)
+    kernels = _assign_by_stamps(timed, nodes, originals, ran)
+    return kernels if graph is None or ran is graph else map_to_source_graph(kernels, ran, graph)

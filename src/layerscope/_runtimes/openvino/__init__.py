@@ -1,0 +1,19 @@
+"""OpenVINO."""
+
+from layerscope._readers.formats import TORCH_FORMATS
+from layerscope._sessions.job import Runtime, deferred
+
+RUNTIME = Runtime(
+    name="openvino",
+    prepare=deferred(__name__, "prepare.prepare"),
+    adapter=".openvino",
+    native_formats=("openvino",),
+    converts=("onnx", *TORCH_FORMATS),
+    package="openvino",
+    distributions=("openvino",),
+    extra="openvino",
+    kernels=deferred(__name__, "kernels.time_kernels"),
+    write=deferred(__name__, "prepare.write"),
+    paired_suffix=".xml",
+    peak_probes={("CPU", "bfloat16"): "float32"},  # it lowers the probe as it lowered the model
+)

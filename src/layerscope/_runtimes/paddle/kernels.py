@@ -17,6 +17,8 @@ from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
 from layerscope._readers.paddle.kinds import CONSTANT
 from layerscope._readers.paddle.legacy_names import OPERATORS
 from layerscope._records import CONTRACTIONS, Graph, Kernel, Kind, Op
+from layerscope._sessions.job import Job
+from layerscope._sessions.opening import trace_job
 
 MAX_SEARCHED = 256
 """How many operators downstream of its inputs a kernel's own is looked for."""
@@ -30,7 +32,7 @@ _CONTRACTIONS: Mapping[str, Kind] = {
 }
 
 
-def matched(calls: Sequence[Mapping[str, Any]], graph: Graph) -> tuple[Kernel, ...]:
+def _assign_predictor_calls(calls: Sequence[Mapping[str, Any]], graph: Graph) -> tuple[Kernel, ...]:
     """`calls` are the adapter's: `op`, `times_us`, and `inputs` and `outputs` as shapes by name."""
     users: dict[str, list[int]] = defaultdict(list)
     for place, op in enumerate(graph.ops):
@@ -46,7 +48,7 @@ def matched(calls: Sequence[Mapping[str, Any]], graph: Graph) -> tuple[Kernel, .
         if len(origins) == 1 and _adds_bias(
             kernel, kernels[taken[origins[0]]], graph.ops[origins[0]]
         ):
-            kernels[taken[origins[0]]] = _merged(kernels[taken[origins[0]]], kernel)
+            kernels[taken[origins[0]]] = _merge_bias(kernels[taken[origins[0]]], kernel)
             writers.update(dict.fromkeys(call["outputs"], origins))
             continue
         near = _downstream(origins, graph.ops, users) if origins else range(len(graph.ops))
@@ -88,7 +90,7 @@ def _adds_bias(kernel: Kernel, product: Kernel, op: Op) -> bool:
     return unbiased and _key(kernel.op or "") == "add"
 
 
-def _merged(product: Kernel, add: Kernel) -> Kernel:
+def _merge_bias(product: Kernel, add: Kernel) -> Kernel:
     return replace(
         product,
         name=f"{product.name} + {add.name}",
@@ -128,3 +130,47 @@ def _fits(kernel: Kernel, op: Op) -> bool:
     factors = op.inputs[:1] if op.kind == "recurrent" else op.inputs[:2]
     sized = op.outputs[0].elements in written and all(t.elements in read for t in factors)
     return sized and op.kind == kernel.kind
+
+
+def time_kernels(
+    job: Job, graph: Graph | None, runs: int, timeout: float | None
+) -> tuple[Kernel, ...]:
+    assert graph is not None  # both of Paddle's formats can be read
+    with trace_job(job, runs, timeout) as trace:
+        return (_assign_layer_calls if job.live else _assign_predictor_calls)(trace.events, graph)
+
+
+def _assign_layer_calls(calls: Sequence[Mapping[str, Any]], graph: Graph) -> tuple[Kernel, ...]:
+    """A convolution and the calls that add its bias are one operator, and so one kernel."""
+    owners = {name: op for op in graph.ops for name in (op.name, *op.attrs.get("parts", ()))}
+    found: dict[str, Kernel] = {}
+    for call in calls:
+        time_us, op = median(call["times_us"]), _owner(call, owners)
+        if op is None:
+            found[f"{call['name']}?"] = Kernel(call["name"], call["op"], "unknown", time_us)
+        elif earlier := found.get(op.name):
+            found[op.name] = replace(earlier, time_us=(earlier.time_us or 0) + time_us)
+        else:
+            found[op.name] = _layer_kernel(op, time_us)
+    return assign_kernels_to_ops(list(found.values()), graph, [[name] for name in found])
+
+
+def _owner(call: Mapping[str, Any], owners: Mapping[str, Op]) -> Op | None:
+    """A model that steers by its data may take another course than the one that was counted."""
+    op = owners.get(call["name"])
+    if op and op.name == call["name"] and call["shapes"] and op.outputs:
+        return op if op.outputs[0].shape == tuple(call["shapes"][0]) else None
+    return op
+
+
+def _layer_kernel(op: Op, time_us: float) -> Kernel:
+    return Kernel(
+        op.name,
+        op.op,
+        op.kind,
+        time_us,
+        function=op.attrs.get("function"),
+        dtype=op.outputs[0].dtype if op.outputs else None,
+        input_shapes=tuple(tensor.shape for tensor in op.inputs),
+        output_shapes=tuple(tensor.shape for tensor in op.outputs),
+    )

@@ -1,11 +1,13 @@
-"""PyTorch Mobile: TorchScript for the lite interpreter. It can't time layers."""
+"""Converts a PyTorch model to TorchScript for the lite interpreter."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest import mock
+
+import torch
 
 from layerscope import _readers
 from layerscope._base import progress
@@ -13,15 +15,15 @@ from layerscope._base.errors import describe
 from layerscope._convert import capture
 from layerscope._convert.cache import Metadata, build_cached, versions
 from layerscope._convert.conversion import converting, refuse_precision_flags, unsupported
-from layerscope._request import Loaded, Target
+from layerscope._readers.pytorch.live import find_precision
 from layerscope._request.binding import bind_file_inputs
-from layerscope._runtimes.torch import prepare as eager
 from layerscope._sessions.job import Job
 
 _FILE = "model.ptl"
 
 
-def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
+def prepare(job: Job, folder: Path) -> Job:
+    loaded, target = job.loaded, job.target
     refuse_precision_flags(
         target,
         "pytorch-mobile runs a model in the precision that it has. Quantise it in your own code, "
@@ -29,43 +31,40 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
     )
     if loaded.module is None:  # a file that only the lite interpreter can open
         assert loaded.path
-        return Job(loaded, target, (loaded.path,), bind_file_inputs(loaded, None))
+        return replace(job, files=(loaded.path,), feeds=bind_file_inputs(loaded, None))
     feeds = _readers.feeds(loaded)
-    job = partial(Job, loaded, target, feeds=feeds, precision=eager.precision(loaded))
+    job = replace(job, feeds=feeds, precision=find_precision(loaded))
     if loaded.format == "pytorch-mobile":
         assert loaded.path
-        return job(files=(loaded.path,))
+        return replace(job, files=(loaded.path,))
     progress.step(f"Converting {loaded.name} for PyTorch Mobile")
     with converting(loaded, target.runtime), capture.flat_call(loaded) as (flat, inputs):
         try:
             module, warnings = capture.script_module(flat, inputs)
-            made, facts = _converted(module, folder)
+            made, facts = _convert_cached(module, folder)
         except RuntimeError:  # the lite interpreter lacks some types, such as detectors' classes
             with _scripted_nms():
                 module, warnings = capture.trace_module(flat, inputs)
-            made, facts = _converted(module, folder)
-    return job(
-        files=(made / _FILE,), converted=True, notes=tuple(facts["notes"]), warnings=warnings
+            made, facts = _convert_cached(module, folder)
+    return replace(
+        job, files=(made / _FILE,), converted=True, notes=tuple(facts["notes"]), warnings=warnings
     )
 
 
-def _scripted_nms() -> AbstractContextManager[Any]:
+def _scripted_nms() -> AbstractContextManager[object]:
     """Under a trace torchvision picks a slower NMS, which also breaks ties in another order."""
-    import torch
-
     boxes = sys.modules.get("torchvision.ops.boxes")
     if boxes is None:
         return nullcontext()
     return mock.patch.object(boxes, "batched_nms", torch.jit.script(boxes.batched_nms))
 
 
-def _converted(module: Any, folder: Path) -> tuple[Path, Metadata]:
+def _convert_cached(module: torch.jit.ScriptModule, folder: Path) -> tuple[Path, Metadata]:
     parts = [Path(__file__), versions("torch"), capture.script_content(module)]
     return build_cached(parts, folder, partial(_save, module))
 
 
-def _save(module: Any, folder: Path) -> Metadata:
-    import torch
+def _save(module: torch.jit.ScriptModule, folder: Path) -> Metadata:
     from torch.jit.mobile import _load_for_lite_interpreter
     from torch.utils.mobile_optimizer import optimize_for_mobile
 

@@ -1,8 +1,4 @@
-"""Rockchip's NPUs, through the user's own rknn-toolkit2 in another interpreter.
-
-No worker runs these models. Without a board there is only the compiler's table of operators, with
-its cycle estimates; with one, the toolkit's `eval_perf` does the timing.
-"""
+"""Builds a model for a Rockchip NPU with rknn-toolkit2."""
 
 import re
 import tempfile
@@ -11,38 +7,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 
 from layerscope import _logs, _readers
 from layerscope._analysis.kernels import find_output_reshapes
-from layerscope._analysis.matching.by_hints import assign_kernels_to_ops, map_to_source_graph
 from layerscope._base import progress
-from layerscope._base.errors import LayerscopeError, RunError
+from layerscope._base.errors import LayerscopeError
 from layerscope._convert import conversion
 from layerscope._convert.cache import Metadata, build_cached, versions
 from layerscope._convert.to_onnx import as_onnx
 from layerscope._onnx.file import onnx_files
-from layerscope._records import Graph, Kernel
-from layerscope._request import Array, Loaded, Target
-from layerscope._request.target import DEFAULT_TIMEOUT_S
+from layerscope._records import Kernel
+from layerscope._request import Array, Loaded, Outputs, Target
 from layerscope._runtimes.rknn.opset import within_limits
 from layerscope._sessions.job import Job
-from layerscope._sessions.local import saved_arrays
 
 EXPORT_OPSET = 18  # torch writes this one without converting
 
-_FILE, _OUTPUTS = "model.rknn", "outputs.npz"
+_FILE, OUTPUTS = "model.rknn", "outputs.npz"
 _FIRST_GENERATION = ("rk1806", "rk1808", "rk3399pro", "rv1109", "rv1126")
-_TOTAL = re.compile(r"Total (?:Operator Elapsed (?:Per Frame )?)?Time\(us\): ?(\d+(?:\.\d+)?)")
-_ESTIMATES = (
-    "No board was used, so nothing was timed: the cycles are the compiler's estimates, and it "
-    "gives none for the CPU's operators. Add --device adb to measure."
-)
 _SIMULATED = "The outputs were checked in the toolkit's simulator, not on an NPU."
-_ONE_FIGURE = "The toolkit's eval_perf gives one time, so --runs and --warmup have no effect."
 
 
 class Build(NamedTuple):
@@ -53,10 +40,11 @@ class Build(NamedTuple):
     model: Loaded | None = None
     estimates: tuple[Kernel, ...] = ()
     environment: Mapping[str, str] = {}
-    simulated: list[Array] | None = None
+    simulated: Outputs | None = None
 
 
-def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
+def prepare(job: Job, folder: Path) -> Job:
+    loaded, target = job.loaded, job.target
     _check_target(loaded, target)
     chip, python = _chip(target), conversion.find_interpreter(target.python)
     if not (install := conversion.identify_install(python, "rknn", folder)):
@@ -64,11 +52,11 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
             f"{python} has no rknn-toolkit2. Install Rockchip's wheel in an environment of its own "
             "and give that one's interpreter with --python; docs/rockchip.md says how."
         )
-    target = replace(target, threads=None)
+    job = replace(job, target=replace(target, threads=None))
     if loaded.format == "rknn":
         assert loaded.path
         conversion.refuse_precision_flags_for_native_file(loaded, target)
-        return Job(loaded, target, (loaded.path,), context=Build(python, chip))
+        return replace(job, files=(loaded.path,), context=Build(python, chip))
     model = as_onnx(loaded, folder, EXPORT_OPSET)
     assert model.path
     feeds = _readers.feeds(model)
@@ -88,17 +76,16 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
         made, facts = build_cached(
             parts, folder, partial(_build, python, chip, model.path, feeds, samples)
         )
-    estimates, environment = _table(facts["log"])
-    return Job(
-        loaded,
-        target,
-        (made / _FILE,),
-        feeds,
+    estimates, environment = parse_table(facts["log"])
+    return replace(
+        job,
+        files=(made / _FILE,),
+        feeds=feeds,
         converted=True,
         precision="int8" if target.int8 else "float16",
         notes=() if target.is_remote else (_SIMULATED,),
         warnings=(*model.warnings, *warnings, *_fallback_warnings(estimates, chip)),
-        context=Build(python, chip, model, estimates, environment, saved_arrays(made / _OUTPUTS)),
+        context=Build(python, chip, model, estimates, environment, read_outputs(made / OUTPUTS)),
     )
 
 
@@ -147,7 +134,7 @@ def _build(
             "dataset": _dataset(samples, work),
             "inputs": "inputs.npz",
             "output": made / _FILE,
-            "outputs": made / _OUTPUTS,
+            "outputs": made / OUTPUTS,
         }
         try:
             return {"log": conversion.run_script("rknn_toolkit", request, work, python)}
@@ -171,7 +158,7 @@ def _dataset(samples: Sequence[Mapping[str, Array]], work: Path) -> str | None:
     return "dataset.txt" if lines else None
 
 
-def _table(log: str) -> tuple[tuple[Kernel, ...], Mapping[str, str]]:
+def parse_table(log: str) -> tuple[tuple[Kernel, ...], Mapping[str, str]]:
     try:
         run = _logs.parse_text(log, "rknn-toolkit2's output")[-1]
     except LayerscopeError:
@@ -189,96 +176,6 @@ def _fallback_warnings(kernels: Sequence[Kernel], chip: str) -> tuple[str, ...]:
     return (f"On the {chip} these operators fall to the CPU: {listed}.",) if fallen else ()
 
 
-class ToolkitProgram:
-    """Gives no samples: a board's time is the toolkit's own, and without one there is none."""
-
-    def __init__(self, job: Job, timeout: float) -> None:
-        self._job, self._timeout = job, timeout
-        self._build: Build = job.context
-        self._outputs: list[Array] | None = None
-
-    def open(self) -> Mapping[str, Any]:
-        build = self._build
-        facts = {"environment": {**build.environment, "chip": build.chip}}
-        if not self._job.target.is_remote:
-            self._outputs = build.simulated
-            return {
-                **facts,
-                "device": "simulator",
-                "kernels": build.estimates,
-                "notes": [_ESTIMATES],
-            }
-        said = self._on_board(layers=False)
-        if not (total := _TOTAL.search(said)):
-            raise RunError(f"eval_perf printed no time: {conversion.error_tail(said)}")
-        return {**facts, "reported_total_us": float(total[1]), "notes": [_ONE_FIGURE]}
-
-    def _on_board(self, layers: bool) -> str:
-        job, build = self._job, self._build
-        checked = job.converted and not layers
-        with tempfile.TemporaryDirectory(prefix="layerscope-") as name:
-            work = Path(name)
-            np.savez(work / "inputs.npz", *job.feeds.values())
-            request = {
-                "task": "board",
-                "chip": build.chip,
-                "serial": job.target.device.partition(":")[2] or None,
-                "model": job.files[0],
-                "layers": layers,
-                "inputs": "inputs.npz" if checked else None,
-                "outputs": _OUTPUTS,
-            }
-            try:
-                said = conversion.run_script(
-                    "rknn_toolkit", request, work, build.python, self._timeout
-                )
-            except conversion.ConverterError as error:
-                raise RunError(
-                    f"The model did not run on the board ({error}). Check that adb devices lists "
-                    f"it, that it is a {build.chip} and that rknn_server is running there."
-                ) from error
-            self._outputs = saved_arrays(work / _OUTPUTS) if checked else self._outputs
-        return said
-
-    def warm_up(self, count: int | None) -> float:
-        return 0.0
-
-    def sample(self, count: int, settle: bool) -> Sequence[float]:
-        return ()
-
-    def outputs(self) -> list[Array] | None:
-        return self._outputs
-
-    def kernels(self, runs: int) -> tuple[Kernel, ...]:
-        if self._job.target.is_remote:
-            return _table(self._on_board(layers=True))[0]
-        return self._build.estimates
-
-    def finish(self) -> Mapping[str, Any]:
-        return {}
-
-    def close(self) -> None:
-        pass
-
-
-def kernels(job: Job, graph: Graph | None, runs: int, timeout: float | None) -> tuple[Kernel, ...]:
-    found = ToolkitProgram(job, timeout or DEFAULT_TIMEOUT_S).kernels(runs)
-    model = job.context.model
-    if graph is None or model is None:
-        return found
-    ran = graph if model is job.loaded else _readers.read(model)
-    known = {op.name for op in ran.ops}
-    placed = assign_kernels_to_ops(
-        found, ran, [_node_named(kernel.name, known) for kernel in found]
-    )
-    return placed if ran is graph else map_to_source_graph(placed, ran, graph)
-
-
-def _node_named(full_name: str, known: set[str]) -> list[str]:
-    """A row is "Type:node", with words added to the node's name as it is fused or rewritten."""
-    name = full_name.partition(":")[2]
-    ends = [
-        len(name),
-        *reversed([cut.start() for cut in re.finditer(r"#|[_-](?!\d+(_|#|$))", name)]),
-    ]
-    return [name[:end] for end in ends if name[:end] in known][:1]
+def read_outputs(path: Path) -> Outputs:
+    with np.load(path) as arrays:
+        return {f"output_{index}": arrays[f"arr_{index}"] for index in range(len(arrays))}

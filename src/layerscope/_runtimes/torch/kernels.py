@@ -10,10 +10,14 @@ from typing import Any
 import torch
 
 from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
-from layerscope._measure.latency import PROFILE_WARMUP_RUNS
+from layerscope._base.errors import RunError, describe
+from layerscope._readers.pytorch.live import inference
 from layerscope._readers.pytorch.recorder import Recorder
 from layerscope._readers.pytorch.scopes import Scopes
 from layerscope._records import Graph, Kernel, Op
+from layerscope._sessions.job import Job
+from layerscope._sessions.opening import PROFILE_WARMUP_RUNS
+from layerscope._worker.adapters.torch import place_on_device
 
 _NAMED_BY_DEVICE = ("normalization", "attention")
 """For these kinds, the device that the model was counted on may have other operators."""
@@ -24,7 +28,7 @@ Key = tuple[str, object, int]
 class _Stopwatch(Recorder):
     """Only the operator itself is timed, not the recording around it."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__(Scopes([]), shape_only=False)
         self._device = device
         self.readings: dict[int, Callable[[], float]] = {}
@@ -50,8 +54,8 @@ class _Stopwatch(Recorder):
         return super()._run(on_gpu if self._device.type == "cuda" else on_cpu, *rest)
 
 
-def timed_kernels(live: Any, device: Any, graph: Graph, runs: int) -> tuple[Kernel, ...]:
-    """A kernel for each operator, with its median time. Changes torch's settings."""
+def time_operators(live: Any, device: torch.device, graph: Graph, runs: int) -> tuple[Kernel, ...]:
+    """Return a kernel for each operator, with its median time. Changes torch's settings."""
     module, args, kwargs = live
     torch.backends.mha.set_fastpath_enabled(False)  # it would hide whole layers in one operator
     times: dict[Key, list[float]] = defaultdict(list)
@@ -91,7 +95,7 @@ def _keys(ops: Sequence[Op]) -> Iterator[Key]:
         yield *alike, seen[alike]
 
 
-def _kernel(op: Op, time_us: float, device: Any) -> Kernel:
+def _kernel(op: Op, time_us: float, device: torch.device) -> Kernel:
     return Kernel(
         name=op.name,
         op=op.op,
@@ -103,3 +107,17 @@ def _kernel(op: Op, time_us: float, device: Any) -> Kernel:
         input_shapes=tuple(tensor.shape for tensor in op.inputs),
         output_shapes=tuple(tensor.shape for tensor in op.outputs),
     )
+
+
+def time_kernels(
+    job: Job, graph: Graph | None, runs: int, timeout: float | None
+) -> tuple[Kernel, ...]:
+    if job.target.is_remote or graph is None:
+        return ()
+    device = torch.device("cuda:0" if job.target.device == "cuda" else job.target.device)
+    with inference(job.loaded) as live:
+        torch.set_num_threads(job.target.threads or torch.get_num_threads())
+        try:
+            return time_operators(place_on_device(live, device), device, graph, runs)
+        except Exception as error:
+            raise RunError(describe(error)) from error

@@ -1,24 +1,30 @@
-"""One file for each runtime, named after it, with a class `Adapter`.
+"""One file for each runtime, with a class `Adapter`.
 
 Import the runtime at the top of the file, so that the import is not part of the load time.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    Array = NDArray[Any]
+
+Arrays = Dict[str, "Array"]
+Json = Dict[str, Any]
+
 
 class Spec(NamedTuple):
     files: list[str]  # the model first, then its companions
-    feeds: dict[str, NDArray[Any]]
+    feeds: Arrays
     device: str  # "cpu" or "cuda:N"
     threads: int | None
-    options: dict[str, Any]
+    options: Json
     folder: str  # for temporary files
     live: Any  # (module, args, kwargs) of a model that has no file
+    with_values: Any = None  # puts a list of arrays into that model's (args, kwargs)
 
     @property
     def gpu(self) -> int | None:
@@ -26,33 +32,46 @@ class Spec(NamedTuple):
 
 
 class Adapter(Protocol):
-    """Constructing it loads the model.
+    """Runs one model. Constructing it loads the model.
 
     It may also have `close()`; `after_first_run()`, which is untimed and comes before any other
-    model is opened; and `kernels(runs)`, whose JSON value is read by the function of the same
-    name in the runtime's file under `_runtimes`.
+    model is opened; and `trace(runs)`, which returns events for the runtime's `kernels` function.
     """
 
     def __init__(self, spec: Spec) -> None: ...
 
     def run(self) -> object:
-        """One inference, finished when this returns."""
+        """Run once on the timed input. The work is finished when this returns."""
 
-    def outputs(self) -> list[NDArray[Any]]:
-        """Of one more inference, flattened in order."""
+    def infer(self, feeds: Arrays) -> Arrays:
+        """Run once and return the outputs by name. A model with no file may get no feeds."""
 
-    def facts(self) -> dict[str, Any]:
-        """Fields of a Run: threads and precision as really used, environment, notes."""
+    def facts(self) -> Json:
+        """Return fields of a Run: the threads and precision really used, environment and notes."""
 
 
-def flatten(value: Any, is_tensor: Any) -> list[Any]:
-    """The tensors in any nesting of lists, tuples, dicts and dataclasses, in order."""
+def name_tensors(value: object, is_tensor: Callable[[object], bool]) -> Json:
+    """Return the tensors in any nesting of lists, tuples, dicts and dataclasses, in order.
+
+    They get names such as "output_0", "logits" and "boxes[2]".
+    """
+    return dict(_walk(value, is_tensor, ""))
+
+
+def flatten(value: object, is_tensor: Callable[[object], bool]) -> list[Any]:
+    return [tensor for _, tensor in _walk(value, is_tensor, "")]
+
+
+def _walk(
+    value: object, is_tensor: Callable[[object], bool], name: str
+) -> Iterator[tuple[str, object]]:
     if is_tensor(value):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    elif hasattr(value, "__dataclass_fields__"):
-        value = [getattr(value, name) for name in value.__dataclass_fields__]
+        yield name or "output_0", value
+        return
     if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in flatten(item, is_tensor)]
-    return []
+        value = dict(enumerate(value))
+    elif not isinstance(value, dict):
+        value = {key: getattr(value, key) for key in getattr(value, "__dataclass_fields__", ())}
+    for key, member in value.items():
+        top = key if isinstance(key, str) else f"output_{key}"
+        yield from _walk(member, is_tensor, f"{name}[{key}]" if name else top)

@@ -5,16 +5,13 @@ from __future__ import annotations
 import importlib
 import os
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from executorch.extension.pybindings import portable_lib
 
-from . import Spec, flatten
-from .torch import as_array
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from . import Arrays, Json, Spec
+from .torch import to_arrays
 
 # fmt: off
 _SCALAR_TYPES = {
@@ -38,20 +35,21 @@ class Adapter:
         except RuntimeError:
             importlib.import_module("executorch.kernels.quantized")  # registers more operators
             self._method = self._program.load_method(name)
-        declared = _inputs(self._method.method_meta())
-        self._inputs = [
-            torch.from_numpy(array).to(getattr(torch, declared[place][1]))
-            for place, array in enumerate(spec.feeds.values())
-        ]
+        self._dtypes = [getattr(torch, dtype) for _, dtype in _inputs(self._method.method_meta())]
+        self._inputs = self._to_tensors(spec.feeds)
 
-    def run(self) -> Any:
+    def _to_tensors(self, feeds: Arrays) -> list[torch.Tensor]:
+        arrays = enumerate(feeds.values())
+        return [torch.from_numpy(array).to(self._dtypes[index]) for index, array in arrays]
+
+    def run(self) -> object:
         return self._method(self._inputs, False)  # the outputs stay in the runtime's memory
 
-    def outputs(self) -> list[NDArray[Any]]:
-        return [as_array(one) for one in flatten(self._method(self._inputs), torch.is_tensor)]
+    def infer(self, feeds: Arrays) -> Arrays:
+        return to_arrays(self._method(self._to_tensors(feeds)))
 
-    def kernels(self, runs: int) -> dict[str, Any]:
-        """Each run's events from the ETDump, as [instruction, name, microseconds]."""
+    def trace(self, runs: int) -> list[Json]:
+        """Return each run's events from the ETDump, as [instruction, name, microseconds]."""
         from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
         for _ in range(runs):
@@ -60,19 +58,17 @@ class Adapter:
         self._program.write_etdump_result_to_file(path, path + ".debug")
         with open(path, "rb") as file:
             blocks = deserialize_from_etdump_flatcc(file.read()).run_data[-runs:]
-        return {
-            "runs": [
-                [_event(one.profile_event) for one in block.events if one.profile_event]
-                for block in blocks
-            ]
-        }
+        return [
+            {"events": [_event(item.profile_event) for item in block.events if item.profile_event]}
+            for block in blocks
+        ]
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Json:
         threads = portable_lib._threadpool_get_thread_count()
         return {"threads": threads, "environment": {"executorch": version("executorch")}}
 
 
-def _event(event: Any) -> list[Any]:
+def _event(event: Any) -> list[object]:
     name = event.name or event.delegate_debug_id_str or str(event.delegate_debug_id_int)
     return [event.instruction_id, name, (event.end_time - event.start_time) / 1000]
 
@@ -88,7 +84,7 @@ def _inputs(meta: Any) -> list[tuple[tuple[int, ...], str]]:
 
 
 def declared_inputs(path: str) -> list[tuple[tuple[int, ...], str]]:
-    """The shape and dtype of each input. A dynamic dimension is given at its largest."""
+    """Return the shape and dtype of each input. A dynamic dimension is given at its largest."""
     checked = portable_lib.Verification.InternalConsistency
     program = portable_lib._load_program(path, program_verification=checked)
     return _inputs(program.method_meta(_method_name(program)))

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import importlib
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import host
-from . import Spec
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from . import Arrays, Json, Spec
 
 # Boards with an old Python have LiteRT under its old name.
 _OLD = not find_spec("ai_edge_litert") and find_spec("tflite_runtime")
@@ -22,32 +19,43 @@ class Adapter:
     def __init__(self, spec: Spec) -> None:
         self._threads = spec.threads or host.usable_cores()
         self._interpreter = interpreter = Interpreter(spec.files[0], num_threads=self._threads)
-        inputs, outputs = _ports(interpreter, bool(spec.options.get("numbered")))
-        self._outputs = [port["index"] for port in outputs]
-        arrays = [array.astype(inputs[n]["dtype"]) for n, array in enumerate(spec.feeds.values())]
-        for place, array in enumerate(arrays):
-            if tuple(inputs[place]["shape"]) != array.shape:
-                interpreter.resize_tensor_input(inputs[place]["index"], array.shape)
-        interpreter.allocate_tensors()
-        for place, array in enumerate(arrays):
-            interpreter.set_tensor(inputs[place]["index"], array)
+        self._inputs, self._outputs = _ports(interpreter, bool(spec.options.get("numbered")))
+        self._is_allocated = False
+        self._set_inputs(spec.feeds)
         self.run = interpreter.invoke
 
-    def outputs(self) -> list[NDArray[Any]]:
-        self.run()
-        return [self._interpreter.get_tensor(index) for index in self._outputs]
+    def _set_inputs(self, feeds: Arrays) -> None:
+        pairs = [(self._inputs[index], array) for index, array in enumerate(feeds.values())]
+        resized = [(port, array) for port, array in pairs if tuple(port["shape"]) != array.shape]
+        for port, array in resized:
+            self._interpreter.resize_tensor_input(port["index"], array.shape)
+            port["shape"] = array.shape
+        if resized or not self._is_allocated:
+            self._interpreter.allocate_tensors()
+            self._is_allocated = True
+        for port, array in pairs:
+            self._interpreter.set_tensor(port["index"], array.astype(port["dtype"]))
 
-    def facts(self) -> dict[str, Any]:
+    def infer(self, feeds: Arrays) -> Arrays:
+        self._set_inputs(feeds)
+        self.run()
+        names = [port["name"] for port in self._outputs]
+        if len(set(names)) < len(names):
+            names = [f"output_{index}" for index in range(len(names))]
+        tensors = (self._interpreter.get_tensor(port["index"]) for port in self._outputs)
+        return dict(zip(names, tensors))
+
+    def facts(self) -> Json:
         return {"threads": self._threads, "environment": {"litert": _PACKAGE.__version__}}
 
 
-def _ports(interpreter: Any, numbered: bool) -> tuple[list[Any], list[Any]]:
-    """A converter may shuffle the graph's own lists; the signature keeps the model's order."""
+def _ports(interpreter: Any, numbered: bool) -> tuple[list[Json], list[Json]]:
+    """Return the inputs and outputs. Only the signature keeps a converted model's order."""
     if not numbered:
         return interpreter.get_input_details(), interpreter.get_output_details()
     runner = interpreter.get_signature_runner()
     return _in_order(runner.get_input_details()), _in_order(runner.get_output_details())
 
 
-def _in_order(ports: dict[str, Any]) -> list[Any]:
+def _in_order(ports: Json) -> list[Json]:
     return [ports[name] for name in sorted(ports, key=lambda name: (len(name), name))]

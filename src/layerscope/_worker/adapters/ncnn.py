@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ncnn
 import numpy as np
 
-from . import Spec
+from . import Arrays, Json, Spec
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from . import Array
+
 
 _RAW = 1  # extract a blob as it is stored, without unpacking or widening it
 _BATCHES = hasattr(ncnn.Mat, "batch")
@@ -37,30 +38,35 @@ class Adapter:
             raise RuntimeError("ncnn can't load the .param file: it may have a layer of its own.")
         if net.load_model(weights):
             raise RuntimeError("ncnn can't load the weights: the .bin does not fit the .param.")
-        axes, arrays = spec.options["inputs"], list(spec.feeds.values())
-        self._inputs = {name: _mat(arrays[place], axes[name]) for place, name in enumerate(axes)}
+        self._axes = spec.options["inputs"]
+        self._inputs = self._to_mats(spec.feeds)
         self._outputs = spec.options.get("outputs") or dict.fromkeys(net.output_names(), 0)
 
-    def _extractor(self, light: bool = True) -> Any:
+    def _to_mats(self, feeds: Arrays) -> dict[str, ncnn.Mat]:
+        arrays, axes = list(feeds.values()), self._axes
+        return {name: _mat(arrays[index], axes[name]) for index, name in enumerate(axes)}
+
+    def _extractor(self, light: bool = True) -> ncnn.Extractor:
         extractor = self._net.create_extractor()
         extractor.set_light_mode(light)
         for name, mat in self._inputs.items():
             extractor.input(name, mat)
         return extractor
 
-    def run(self) -> list[Any]:
+    def run(self) -> list[ncnn.Mat]:
         extractor = self._extractor()
         return [_extract(extractor, name) for name in self._outputs]
 
-    def outputs(self) -> list[NDArray[Any]]:
-        axes = list(self._outputs.values())
-        return [_array(mat, axes[place]) for place, mat in enumerate(self.run())]
+    def infer(self, feeds: Arrays) -> Arrays:
+        self._inputs = self._to_mats(feeds)
+        results = zip(self._outputs.items(), self.run())
+        return {name: _array(mat, axis) for (name, axis), mat in results}
 
-    def kernels(self, runs: int) -> dict[str, Any]:
-        """With all blobs kept and asked for in order, each request runs just one layer."""
+    def trace(self, runs: int) -> list[Json]:
+        """Time each layer. With all blobs kept and asked for in order, a request runs one."""
         names = [blob.name for blob in self._net.blobs()]
         layers = [one for one in self._net.layers() if one.type != "Input" and one.tops]
-        rows: list[dict[str, Any]] = [{"blob": names[one.tops[0]], "times": []} for one in layers]
+        rows: list[Json] = [{"blob": names[one.tops[0]], "times": []} for one in layers]
         for _ in range(runs + 1):
             extractor = self._extractor(light=False)
             for row in rows:
@@ -69,9 +75,9 @@ class Adapter:
                 row["times"].append((perf_counter_ns() - start) / 1000)
                 row["elements"] = _elements(mat)
                 del mat
-        return {"layers": [{**row, "times": row["times"][1:]} for row in rows]}
+        return [{**row, "times": row["times"][1:]} for row in rows]
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Json:
         facts = {"threads": self._net.opt.num_threads, "environment": {"ncnn": ncnn.__version__}}
         has_fp16 = ncnn.cpu_support_arm_asimdhp()
         if self._fp16 and not has_fp16:
@@ -81,15 +87,15 @@ class Adapter:
         return facts
 
 
-def _extract(extractor: Any, name: str, form: int = 0) -> Any:
+def _extract(extractor: ncnn.Extractor, name: str, form: int = 0) -> ncnn.Mat:
     status, mat = extractor.extract(name, form)
     if status:
         raise RuntimeError(f"ncnn failed with {status} on the blob {name}. Check the input shape.")
     return mat
 
 
-def _mat(array: NDArray[Any], axis: int | None) -> Any:
-    """ncnn has only 32-bit inputs. The copy is needed, as a Mat does not hold on to its array."""
+def _mat(array: Array, axis: int | None) -> ncnn.Mat:
+    """Copy an array into a 32-bit Mat. A Mat would not keep the array itself alive."""
     array = np.ascontiguousarray(array, np.int32 if array.dtype.kind == "i" else np.float32)
     if axis is None or array.shape[axis] == 1:
         return ncnn.Mat(array if axis is None else array.squeeze(axis)).clone()
@@ -98,10 +104,10 @@ def _mat(array: NDArray[Any], axis: int | None) -> Any:
     return ncnn.Mat(array, batch_index=axis).clone()
 
 
-def _array(mat: Any, axis: int | None) -> NDArray[Any]:
+def _array(mat: ncnn.Mat, axis: int | None) -> Array:
     batched = getattr(mat, "n", 1) > 1
     return np.array(mat.numpy(batch_index=axis or 0) if batched else mat)
 
 
-def _elements(mat: Any) -> int:
+def _elements(mat: ncnn.Mat) -> int:
     return int(mat.w * mat.h * mat.d * mat.c * mat.elempack * getattr(mat, "n", 1))

@@ -5,30 +5,28 @@ from __future__ import annotations
 import json
 import os
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Callable
 
 import numpy as np
 import onnxruntime
 
 from .. import host
-from . import Spec, flatten
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from . import Arrays, Json, Spec, name_tensors
 
 _CUDA = "CUDAExecutionProvider"
 _NO_CUDA = (
     "ONNX Runtime can't use CUDA here and would fall back to the CPU. Install onnxruntime-gpu "
     "in place of onnxruntime, with a CUDA and cuDNN that suit it, or use --device cpu."
 )
-_TF32 = "ONNX Runtime may run float32 convolutions and products in TF32, its default."
+_TF32 = "ONNX Runtime may run float32 convolutions and matrix multiplications in TF32, its default."
 
 
 class Adapter:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._threads = spec.threads or _default_threads()
-        self._optimized = os.path.join(spec.folder, "optimized.onnx")
+        self.optimized = os.path.join(spec.folder, "optimized.onnx")
+        self._exact_session: onnxruntime.InferenceSession | None = None
         self._gpu_before: int | None = None
         self._gpu_bytes: int | None = None
         onnxruntime.set_default_logger_severity(4)
@@ -38,7 +36,7 @@ class Adapter:
         else:
             self._open_on_gpu(spec.gpu)
 
-    def _open(self, providers: list[Any]) -> Any:
+    def _open(self, providers: list[object]) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = self._threads
@@ -47,13 +45,13 @@ class Adapter:
         if self._spec.options.get("profile"):
             options.enable_profiling = True
             options.profile_file_prefix = os.path.join(self._spec.folder, "trace")
-            options.optimized_model_filepath = self._optimized
+            options.optimized_model_filepath = self.optimized
             key = "session.optimized_model_external_initializers_file_name"
             options.add_session_config_entry(key, "optimized.data")
         return onnxruntime.InferenceSession(self._spec.files[0], options, providers=providers)
 
     def _open_on_gpu(self, index: int) -> None:
-        """Inputs and outputs stay on the GPU, as they do for torch, so no copy is timed."""
+        """Keep the inputs and outputs on the GPU, as for torch, so that no copy is timed."""
         if _CUDA not in onnxruntime.get_available_providers():
             raise RuntimeError(_NO_CUDA)
         if self._spec.options.get("profile"):
@@ -64,7 +62,7 @@ class Adapter:
         self._session = self._gpu_session({"device_id": index})
         self.run = bound_run(self._session, self._spec.feeds, "cuda", index)
 
-    def _gpu_session(self, settings: dict[str, int]) -> Any:
+    def _gpu_session(self, settings: dict[str, int]) -> onnxruntime.InferenceSession:
         session = self._open([(_CUDA, settings)])
         if session.get_providers()[0] != _CUDA:
             raise RuntimeError(_NO_CUDA)
@@ -76,27 +74,26 @@ class Adapter:
             before, after = self._gpu_before, host.gpu_used_bytes(self._spec.gpu)
             self._gpu_bytes = after - before if before and after and after > before else None
 
-    def outputs(self) -> list[NDArray[Any]]:
-        """Without TF32, whose 10 bits of mantissa would fail a sound float32 conversion."""
-        gpu, session = self._spec.gpu, self._session
-        if gpu is not None:
-            session = self._gpu_session({"device_id": gpu, "use_tf32": 0})
-        results = session.run(None, self._spec.feeds)
-        values = flatten(results, lambda value: not isinstance(value, (list, dict)))
-        arrays = map(np.asarray, values)
-        return [array.astype(str) if array.dtype == object else array for array in arrays]
+    def infer(self, feeds: Arrays) -> Arrays:
+        """Run without TF32, whose 10 bits of mantissa would fail a sound float32 conversion."""
+        if self._spec.gpu is not None and self._exact_session is None:
+            self._exact_session = self._gpu_session({"device_id": self._spec.gpu, "use_tf32": 0})
+        session = self._exact_session or self._session
+        results = dict(zip((port.name for port in session.get_outputs()), session.run(None, feeds)))
+        outputs = name_tensors(results, lambda value: not isinstance(value, (list, dict)))
+        return {name: np.asarray(value) for name, value in outputs.items()}
 
-    def kernels(self, runs: int) -> dict[str, Any]:
-        """The trace of every run so far, the last `runs` of them warm."""
+    def trace(self, runs: int) -> list[Json]:
+        """Return the trace of every run so far, the last `runs` of them warm."""
         for _ in range(runs):
             self.run()
         with open(self._session.end_profiling(), encoding="utf-8", errors="replace") as file:
-            events = json.load(file)
+            events: list[Json] = json.load(file)
         for event in events:
             event.get("args", {}).pop("thread_scheduling_stats", None)
-        return {"events": events, "runs": runs, "optimized": self._optimized}
+        return events
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Json:
         return {
             "threads": self._threads,
             "gpu_memory_bytes": self._gpu_bytes,
@@ -105,8 +102,10 @@ class Adapter:
         }
 
 
-def bound_run(session: Any, feeds: dict[str, Any], device: str, index: int) -> Callable[[], None]:
-    """One inference whose inputs and outputs stay on the device."""
+def bound_run(
+    session: onnxruntime.InferenceSession, feeds: Arrays, device: str, index: int
+) -> Callable[[], None]:
+    """Return a function for one inference whose inputs and outputs stay on the device."""
     binding = session.io_binding()
     for name, array in feeds.items():
         value = onnxruntime.OrtValue.ortvalue_from_numpy(array, device, index)
@@ -127,7 +126,7 @@ def bound_run(session: Any, feeds: dict[str, Any], device: str, index: int) -> C
 
 
 def _default_threads() -> int:
-    """One for each physical core, as the runtime would choose; stated, so that it is known."""
+    """Return one for each physical core, as the runtime would choose without saying so."""
     try:
         import psutil
     except ImportError:

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import openvino
 
-from . import Spec
+from . import Arrays, Json, Spec
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from . import Array
+
 
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell")
 _PRECISIONS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i8": "int8", "u8": "int8"}
@@ -25,7 +26,7 @@ class Adapter:
     def __init__(self, spec: Spec) -> None:
         self._fp16 = bool(spec.options.get("fp16"))
         self._int8 = bool(spec.options.get("int8"))
-        settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
+        settings: Json = {"PERFORMANCE_HINT": "LATENCY"}
         settings["PERF_COUNT"] = bool(spec.options.get("profile"))
         if spec.threads:
             settings["INFERENCE_NUM_THREADS"] = spec.threads
@@ -33,24 +34,41 @@ class Adapter:
             settings["INFERENCE_PRECISION_HINT"] = "f16"
         if not spec.options.get("optimize", True):
             settings["INFERENCE_PRECISION_HINT"] = "f32"
+        self._file, self._settings = spec.files[0], settings
+        self._shapes = [array.shape for array in spec.feeds.values()]
+        self._model = self._compile(spec.feeds)
+        self._request = self._model.create_infer_request()
+        self._request.infer(_in_order(self._model, spec.feeds))
+        self._resizable: openvino.CompiledModel | None = None
+        self._runs = 1
+
+    def _compile(self, feeds: Arrays | None) -> openvino.CompiledModel:
+        """Compile for the shapes of `feeds`, or else for those that the file declares."""
         try:
             core = openvino.Core()
-            model = core.read_model(spec.files[0])
-            arrays = _in_order(model, spec.feeds)
-            model.reshape({n: openvino.PartialShape(list(a.shape)) for n, a in enumerate(arrays)})
-            self._model = core.compile_model(model, "CPU", settings)
+            model = core.read_model(self._file)
+            if feeds:
+                shapes = (openvino.PartialShape(list(a.shape)) for a in _in_order(model, feeds))
+                model.reshape(dict(enumerate(shapes)))
+            return core.compile_model(model, "CPU", self._settings)
         except RuntimeError as error:
             raise RuntimeError(_cause(str(error))) from error
-        self._request = self._model.create_infer_request()
-        self._request.infer(arrays)
-        self._runs = 1
 
     def run(self) -> None:
         self._runs += 1
         self._request.infer(share_outputs=True)  # the inputs stay, and no output is copied
 
-    def outputs(self) -> list[NDArray[Any]]:
-        return [np.array(array) for array in self._request.infer().to_tuple()]
+    def infer(self, feeds: Arrays) -> Arrays:
+        if [array.shape for array in feeds.values()] == self._shapes:
+            self._runs += 1
+            results = self._request.infer(_in_order(self._model, feeds))
+        else:
+            self._resizable = self._resizable or self._compile(None)
+            results = self._resizable(_in_order(self._resizable, feeds))
+        return {
+            port.any_name if port.get_names() else f"output_{index}": np.array(results[index])
+            for index, port in enumerate(self._model.outputs)
+        }
 
     def _nodes(self) -> dict[str, dict[str, str]]:
         return {
@@ -58,14 +76,14 @@ class Adapter:
             for node in self._model.get_runtime_model().get_ordered_ops()
         }
 
-    def kernels(self, runs: int) -> dict[str, Any]:
-        """The counters are means over all runs so far, so the cold ones are taken out of them."""
+    def trace(self, runs: int) -> list[Json]:
+        """Return each kernel's mean time. The counters cover all runs, so cold ones are removed."""
         request, done = self._request, self._runs
         before = _mean_times(request)
         for _ in range(runs):
             self.run()
         nodes = self._nodes()
-        rows = [
+        return [
             {
                 "name": name,
                 "op": op,
@@ -77,9 +95,8 @@ class Adapter:
             for name, (op, mean) in _mean_times(request).items()
             if name in nodes and name in before
         ]
-        return {"rows": rows}
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Json:
         precision = self._precision()
         notes = []
         if self._int8 and precision != "int8":
@@ -96,21 +113,21 @@ class Adapter:
         }
 
     def _precision(self) -> str | None:
-        """That of most of the products, as they were compiled."""
+        """Return the precision of most convolutions and matrix multiplications, as compiled."""
         nodes = self._nodes().values()
         used = Counter(one["runtimePrecision"] for one in nodes if one["layerType"] in _PRODUCTS)
         hinted = self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         return _PRECISIONS.get(used.most_common(1)[0][0] if used else hinted)
 
 
-def _in_order(model: Any, feeds: dict[str, NDArray[Any]]) -> list[NDArray[Any]]:
-    """An input goes by its tensor's names or its node's. One that is never read may be gone."""
+def _in_order(model: openvino.Model, feeds: Arrays) -> list[Array]:
+    """Order the feeds by tensor or node name. An input that is never read may be gone."""
     names = [(*port.get_names(), port.get_node().get_friendly_name()) for port in model.inputs]
     return [next(feeds[name] for name in known if name in feeds) for known in names]
 
 
-def _mean_times(request: Any) -> dict[str, tuple[str, float]]:
-    """A kernel that takes under a microsecond counts as not run, but has an implementation."""
+def _mean_times(request: openvino.InferRequest) -> dict[str, tuple[str, float]]:
+    """Return each kernel's type and time. One under a microsecond is marked as not run."""
     return {
         one.node_name: (one.node_type, one.real_time.total_seconds() * 1e6)
         for one in request.profiling_info
@@ -120,7 +137,7 @@ def _mean_times(request: Any) -> dict[str, tuple[str, float]]:
 
 
 def _cause(message: str) -> str:
-    """Its errors begin with a chain of source files, and end with the reason."""
+    """Return the reason, without the chain of source files that comes before it."""
     lacking = re.search(r"No conversion rule found for operations: (.+)", message)
     if lacking:
         return f"OpenVINO has no operator for {lacking.group(1).strip()}."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # about a compiler cache that only extensions need
@@ -14,10 +14,7 @@ with warnings.catch_warnings():
 from .. import host
 from ..paddle_errors import describe_paddle_error
 from ..paddle_operators import intercept_operators
-from . import Spec, flatten
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from . import Arrays, Json, Spec, flatten, name_tensors
 
 
 class Adapter:
@@ -29,7 +26,7 @@ class Adapter:
         if not spec.live:
             self._predictor = self._with_fallback(lambda: _predictor(spec, self._threads, True))
 
-    def _with_fallback(self, step: Callable[[], Any]) -> Any:
+    def _with_fallback(self, step: Callable[[], object]) -> Any:
         """Paddle's oneDNN kernels, its default, refuse some models that its plain ones run."""
         try:
             return step()
@@ -46,7 +43,7 @@ class Adapter:
             raise _failure(error) from error
         return self._predictor
 
-    def run(self) -> Any:
+    def run(self) -> object:
         if not self._live:
             return self._with_fallback(self._predictor.run)
         paddle.base.core.set_num_threads(self._threads)  # global, and another row may share it
@@ -56,29 +53,35 @@ class Adapter:
         except Exception as error:
             raise _failure(error) from error
 
-    def outputs(self) -> list[NDArray[Any]]:
-        result = self.run()
+    def infer(self, feeds: Arrays) -> Arrays:
         if self._live:
-            return [tensor.numpy() for tensor in flatten(result, paddle.is_tensor)]
+            layer, *call = self._spec.live
+            call = self._spec.with_values(call, list(feeds.values())) if feeds else call
+            self._live = (layer, *call)
+            results = name_tensors(self.run(), paddle.is_tensor)
+            return {name: tensor.numpy() for name, tensor in results.items()}
+        self._spec = self._spec._replace(feeds=feeds)
+        _set_inputs(self._predictor, feeds)
+        self.run()
         names = self._predictor.get_output_names()
-        return [self._predictor.get_output_handle(name).copy_to_cpu() for name in names]
+        return {name: self._predictor.get_output_handle(name).copy_to_cpu() for name in names}
 
-    def kernels(self, runs: int) -> list[dict[str, Any]]:
-        """Each call of an operator, with a time for each run."""
+    def trace(self, runs: int) -> list[Json]:
+        """Return each call of an operator, with a time for each run."""
         return self._layer_calls(runs) if self._live else self._predictor_calls(runs)
 
-    def _predictor_calls(self, runs: int) -> list[dict[str, Any]]:
+    def _predictor_calls(self, runs: int) -> list[Json]:
         """A kernel runs between the hook for its last input and that for its first output."""
         events: list[tuple[int, str, str, str, list[int], int]] = []
 
-        def hook(side: str) -> Any:
+        def hook(side: str) -> object:
             return lambda op, name, tensor: events.append(
                 (perf_counter_ns(), side, op, name, list(tensor.shape), perf_counter_ns())
             )
 
         self._predictor.register_input_hook(hook("inputs"))
         self._predictor.register_output_hook(hook("outputs"))
-        calls: dict[tuple[int, str], dict[str, Any]] = {}
+        calls: dict[tuple[int, str], Json] = {}
         for _ in range(runs):
             events.clear()
             self.run()
@@ -87,8 +90,8 @@ class Adapter:
                 calls[place, call["op"]]["times_us"].append(call["time_us"])
         return list(calls.values())
 
-    def _layer_calls(self, runs: int) -> list[dict[str, Any]]:
-        calls: dict[str, dict[str, Any]] = {}
+    def _layer_calls(self, runs: int) -> list[Json]:
+        calls: dict[str, Json] = {}
 
         def timed(name: str, op: str, function: Any, args: Any, kwargs: Any) -> Any:
             start = perf_counter_ns()
@@ -105,7 +108,7 @@ class Adapter:
                 self.run()
         return list(calls.values())
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Json:
         engine = "eager" if self._live else "Paddle Inference"
         return {
             "threads": self._threads,
@@ -118,10 +121,10 @@ class Adapter:
         paddle.base.core.set_num_threads(_openmp_threads() or 1)
 
 
-def _calls(events: Any) -> list[dict[str, Any]]:
+def _calls(events: list[tuple[int, str, str, str, list[int], int]]) -> list[Json]:
     """An operator with no inputs has no start, and is left out."""
-    calls: list[dict[str, Any]] = []
-    call: dict[str, Any] = {"op": None}
+    calls: list[Json] = []
+    call: Json = {"op": None}
     start = 0
     for entered, side, op, name, shape, left in events:
         if op != call["op"] or (side == "inputs" and call["outputs"]):
@@ -138,7 +141,7 @@ def _openmp_threads() -> int:
     return int(setting) if setting.isdigit() else 0
 
 
-def _predictor(spec: Spec, threads: int, onednn: bool) -> Any:
+def _predictor(spec: Spec, threads: int, onednn: bool) -> paddle.inference.Predictor:
     program, weights, *_ = (*spec.files, "")
     config = paddle.inference.Config(program, weights)
     config.disable_glog_info()
@@ -147,9 +150,13 @@ def _predictor(spec: Spec, threads: int, onednn: bool) -> Any:
         config.disable_mkldnn()
     config.set_cpu_math_library_num_threads(threads)
     predictor = paddle.inference.create_predictor(config)
-    for name, array in spec.feeds.items():
-        predictor.get_input_handle(name).copy_from_cpu(array)
+    _set_inputs(predictor, spec.feeds)
     return predictor
+
+
+def _set_inputs(predictor: paddle.inference.Predictor, feeds: Arrays) -> None:
+    for name, array in feeds.items():
+        predictor.get_input_handle(name).copy_from_cpu(array)
 
 
 def _failure(error: Exception) -> RuntimeError:

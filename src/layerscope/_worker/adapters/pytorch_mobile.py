@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.jit.mobile import _load_for_lite_interpreter
 
-from . import Spec, flatten
-from .torch import as_array
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from . import Arrays, Json, Spec
+from .torch import to_arrays
 
 
 class Adapter:
@@ -28,12 +24,13 @@ class Adapter:
             importlib.import_module("torchvision")  # registers its operators
             self._module = _load_for_lite_interpreter(spec.files[0])
 
-    def run(self) -> Any:
+    def run(self) -> object:
         with torch.no_grad():
             return self._module(*self._inputs)
 
-    def outputs(self) -> list[NDArray[Any]]:
-        return [as_array(tensor) for tensor in flatten(self.run(), torch.is_tensor)]
+    def infer(self, feeds: Arrays) -> Arrays:
+        self._inputs = [torch.from_numpy(array) for array in feeds.values()]
+        return to_arrays(self.run())
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Json:
         return {"threads": self._threads, "environment": {"torch": str(torch.__version__)}}

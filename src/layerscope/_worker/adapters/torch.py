@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_map
 
-from . import Spec, flatten
+from . import Arrays, Json, Spec, flatten, name_tensors
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from . import Array
 
 
 class Adapter:
@@ -31,6 +31,7 @@ class Adapter:
             {},
         )
         self.module, self.args, self.kwargs = place_on_device(live, self._device)
+        self._timed_call, self._with_values = (self.args, self.kwargs), spec.with_values
         self._threads = spec.threads or torch.get_num_threads()
         self._gpu_bytes: int | None = None
         if spec.gpu is not None:
@@ -47,7 +48,7 @@ class Adapter:
         if self._device.type == "cuda":
             self._gpu_bytes = torch.cuda.max_memory_allocated(self._device) - self._others_bytes
 
-    def run(self) -> Any:
+    def run(self) -> object:
         if torch.get_num_threads() != self._threads:  # global, and another row may share it
             torch.set_num_threads(self._threads)
         with torch.no_grad():
@@ -56,12 +57,18 @@ class Adapter:
             torch.cuda.synchronize(self._device)
         return result
 
-    def outputs(self) -> list[NDArray[Any]]:
-        return [as_array(tensor) for tensor in flatten(self.run(), torch.is_tensor)]
+    def infer(self, feeds: Arrays) -> Arrays:
+        if not feeds:
+            self.args, self.kwargs = self._timed_call
+        elif self._with_values:
+            self.args, self.kwargs = self._with_values(self._timed_call, list(feeds.values()))
+        else:
+            self.args = tuple(torch.from_numpy(array).to(self._device) for array in feeds.values())
+        return to_arrays(self.run())
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Json:
         environment = {"torch": str(torch.__version__)}
-        facts: dict[str, Any] = {"threads": self._threads, "environment": environment}
+        facts: Json = {"threads": self._threads, "environment": environment}
         if self._device.type == "cuda":
             environment["gpu"] = torch.cuda.get_device_name(self._device)
             facts["gpu_memory_bytes"] = self._gpu_bytes
@@ -77,8 +84,8 @@ def convolves_in_tf32() -> bool:
         return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
 
 
-def deep_copy(module: Any) -> Any:
-    """deepcopy alone refuses a computed tensor, such as the weight of a pruned layer."""
+def deep_copy(module: torch.nn.Module) -> torch.nn.Module:
+    """Copy a module. deepcopy alone refuses a computed tensor, such as a pruned weight."""
     computed = {
         id(value): value.detach().clone()
         for inner in module.modules()
@@ -88,8 +95,8 @@ def deep_copy(module: Any) -> Any:
     return copy.deepcopy(module, computed)
 
 
-def place_on_device(live: Any, device: Any) -> Any:
-    """The call on `device`. A module that is elsewhere is copied, never moved."""
+def place_on_device(live: Any, device: torch.device) -> Any:
+    """Return the call on `device`. A module that is elsewhere is copied, never moved."""
     module, args, kwargs = live
     if any(tensor.device != device for tensor in (*module.parameters(), *module.buffers())):
         module = deep_copy(module).to(device)
@@ -101,7 +108,13 @@ def place_on_device(live: Any, device: Any) -> Any:
     return module, tree_map(move, tuple(args)), tree_map(move, dict(kwargs))
 
 
-def as_array(tensor: Any) -> NDArray[Any]:
+def as_array(tensor: torch.Tensor) -> Array:
+    """Convert a tensor for numpy, which has no bfloat16 or quantised types."""
     tensor = (tensor.dequantize() if tensor.is_quantized else tensor).detach().cpu()
-    array: NDArray[Any] = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    array: Array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
     return array
+
+
+def to_arrays(result: object) -> Arrays:
+    """Copy a model's result into named arrays. The model may reuse its own tensors."""
+    return {name: as_array(t).copy() for name, t in name_tensors(result, torch.is_tensor).items()}

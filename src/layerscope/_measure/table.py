@@ -1,0 +1,114 @@
+"""Measures a table of models, batch sizes and targets, in which a failure costs one row."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from layerscope import _readers, _runtimes
+from layerscope._analysis.model import analyse
+from layerscope._base.errors import LayerscopeError, RunError
+from layerscope._measure.latency import Measurement, measure
+from layerscope._measure.output_checks import check_conversion
+from layerscope._measure.trial_load import try_load_in_subprocess
+from layerscope._records import NO_RUNTIME, Check, Model, ReportData, Run
+from layerscope._request import Loaded, Schedule, Source, Target
+from layerscope._request.target import DEFAULT_TIMEOUT_S
+from layerscope._sessions.job import Job
+
+
+def measure_table(
+    sources: Sequence[Source], batches: Sequence[int], targets: Sequence[Target], schedule: Schedule
+) -> ReportData:
+    with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
+        table = _Table(Path(folder))
+        # Models are built in this process, so a crash in one would cost the others.
+        trial_timeout = (schedule.timeout or DEFAULT_TIMEOUT_S) if len(sources) > 1 else None
+        names = _distinct_names([source.model for source in sources])
+        for source, name in zip(sources, names, strict=True):
+            for batch in batches or [0]:
+                table.add(replace(source, batch=batch or None), name, targets, trial_timeout)
+        return table.measure_rows(schedule)
+
+
+def _distinct_names(models: Sequence[object]) -> list[str | None]:
+    """Return None for a model whose own name is unique, and otherwise a longer name."""
+    typed = [os.fspath(m) if isinstance(m, str | os.PathLike) else type(m).__name__ for m in models]
+    short = [os.path.basename(name) for name in typed]
+    return [
+        None
+        if short.count(brief) == 1
+        else (name if typed.count(name) == 1 else f"{name} #{index}")
+        for index, (name, brief) in enumerate(zip(typed, short, strict=True), 1)
+    ]
+
+
+class _Table:
+    """The rows of the table, in order: a job, or the run that failed before it had one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._rows: list[Job | Run] = []
+        self._loaded: list[tuple[Loaded, slice]] = []  # each with its rows
+        self._errors: list[LayerscopeError] = []
+
+    def add(
+        self,
+        source: Source,
+        name: str | None,
+        targets: Sequence[Target],
+        trial_timeout: float | None,
+    ) -> None:
+        try:
+            if trial_timeout:
+                try_load_in_subprocess(source, trial_timeout)
+            loaded = _readers.load(source, run=True)
+            loaded = replace(loaded, name=name or loaded.name)
+        except LayerscopeError as error:
+            typed = source.model if isinstance(source.model, str | os.PathLike) else "model"
+            for target in targets:
+                self._fail(name or str(typed), source, target, error)
+            return
+        self._loaded.append((loaded, slice(len(self._rows), len(self._rows) + len(targets))))
+        for target in targets:
+            chosen = replace(target, runtime=target.runtime or _runtimes.own_runtime(loaded))
+            try:
+                self._rows.append(_runtimes.prepare(loaded, chosen, self._folder))
+            except LayerscopeError as error:
+                self._fail(loaded.name, source, chosen, error)
+
+    def _fail(self, name: str, source: Source, target: Target, error: LayerscopeError) -> None:
+        self._errors.append(error)
+        run = Run(name, target.runtime or NO_RUNTIME, target.device, target.threads, source.batch)
+        self._rows.append(replace(run, error=str(error)))
+
+    def measure_rows(self, schedule: Schedule) -> ReportData:
+        jobs = [row for row in self._rows if isinstance(row, Job)]
+        results = iter(measure(jobs, schedule))
+        runs: list[Run] = []
+        checks: list[Check] = []
+        for row in self._rows:
+            run, made = self._outcome(row, next(results)) if isinstance(row, Job) else (row, ())
+            runs.append(run)
+            checks += made
+        if sum(not isinstance(error, RunError) for error in self._errors) == len(runs):
+            raise self._errors[0]  # nothing but bad input: there is no table to show
+        return ReportData("bench", tuple(self._count_models(runs)), tuple(runs), tuple(checks))
+
+    def _count_models(self, runs: Sequence[Run]) -> Iterator[Model]:
+        """Count the models that ran well. Counting may run a model in this process."""
+        for loaded, rows in self._loaded:
+            if _readers.can_read(loaded) and not all(run.error for run in runs[rows]):
+                with suppress(LayerscopeError):  # a time is not lost because counting failed
+                    yield analyse(_readers.read(replace(loaded, notes=())))  # the runs have those
+
+    def _outcome(self, job: Job, measured: Measurement) -> tuple[Run, tuple[Check, ...]]:
+        if measured.raised and _readers.can_read(job.loaded):
+            try:  # where the inputs are at fault, the reader can say which and how
+                _readers.read(job.loaded)
+            except LayerscopeError as error:
+                self._errors.append(error)
+                return replace(measured.run, error=str(error)), ()
+        return check_conversion(job, measured, self._folder)

@@ -1,0 +1,63 @@
+"""A loaded PyTorch model as something to run: its call, batch and precision."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from layerscope._base.silence import silence
+from layerscope._readers.pytorch import nested
+from layerscope._readers.pytorch.calls import ModelCall
+from layerscope._readers.pytorch.state import preserve_state
+from layerscope._records import main_precision
+from layerscope._request import Array, Loaded
+
+
+@contextmanager
+def inference(
+    loaded: Loaded, copy_values: bool = True
+) -> Iterator[tuple[torch.nn.Module, tuple[object, ...], dict[str, object]]]:
+    """Yield the model's call in eval mode. The model, its inputs and torch stay as they were."""
+    copies: dict[int, torch.Tensor] = {}  # a tensor given twice stays one, which attention checks
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        return copies.setdefault(id(tensor), tensor.detach().clone()) if copy_values else tensor
+
+    args, kwargs = nested.map_tensors(copy, (loaded.args, dict(loaded.kwargs)))
+    with silence(), preserve_state(loaded.module, copy_values=copy_values):
+        yield loaded.module, args, kwargs
+
+
+def with_values(call: Sequence[object], arrays: Sequence[Array]) -> ModelCall:
+    """Return (args, kwargs) with other values in their tensors, given in the order of `feeds`."""
+    given = iter(arrays)
+    return ModelCall(
+        *nested.map_tensors(lambda like: torch.tensor(next(given)).to(like), tuple(call))
+    )
+
+
+def with_inputs(loaded: Loaded, arrays: Sequence[Array]) -> Loaded:
+    args, kwargs = with_values((loaded.args, dict(loaded.kwargs)), arrays)
+    return replace(loaded, args=args, kwargs=kwargs)
+
+
+def find_batch(loaded: Loaded) -> int | None:
+    """Return the batch size. A detector's batch is a list of images."""
+    first = next(iter((*loaded.args, *loaded.kwargs.values())), None)
+    if isinstance(first, list) and all(torch.is_tensor(item) and item.dim() < 4 for item in first):
+        return len(first)
+    inputs = nested.tensors([loaded.args, dict(loaded.kwargs)])
+    return next((len(tensor) for tensor in inputs if tensor.dim()), None)
+
+
+def find_precision(loaded: Loaded) -> str:
+    """Return the precision of most of the weights."""
+    modules = loaded.module.modules()
+    if any("PackedParams" in getattr(m, "original_name", type(m).__name__) for m in modules):
+        return "int8"
+    return main_precision(
+        ("int8" if value.is_quantized else str(value.dtype).removeprefix("torch."), value.numel())
+        for value in loaded.module.state_dict().values()
+        if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
+    )

@@ -1,0 +1,56 @@
+"""Times ncnn's layers. They lose their names, so they are paired by order and size."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from statistics import median
+
+from layerscope._analysis.matching.by_order import MatchKey, assign_paired_kernels, pair_by_order
+from layerscope._logs.kinds import classify
+from layerscope._records import Graph, Kernel, Op
+from layerscope._runtimes.ncnn.prepare import Layer, read_layers
+from layerscope._sessions.job import Job
+from layerscope._sessions.opening import trace_job
+
+
+def time_kernels(
+    job: Job, graph: Graph | None, runs: int, timeout: float | None
+) -> tuple[Kernel, ...]:
+    with trace_job(job, runs, timeout) as trace:
+        if not trace.events:
+            return trace.kernels
+    layers = {layer.tops[0]: layer for layer in read_layers(job.files[0]) if layer.tops}
+    rows = [(layers[row["blob"]], row) for row in trace.events]
+    timed = [_kernel(layer, row["times"]) for layer, row in rows]
+    if graph is None:
+        return tuple(timed)
+    keys = [
+        MatchKey(kernel.kind, (row["elements"], _weight_count(layer)))
+        for kernel, (layer, row) in zip(timed, rows, strict=True)
+    ]
+    pairs = pair_by_order(keys, [_match_key(op) for op in graph.ops])
+    hints = [[graph.ops[pairs[n]].name] if n in pairs else [] for n in range(len(timed))]
+    return assign_paired_kernels(timed, graph, hints)
+
+
+def _kernel(layer: Layer, times: Sequence[float]) -> Kernel:
+    kind, function = classify(layer.type, layer.name)
+    kernel = Kernel(layer.name, layer.type, kind, median(times), function=function)
+    # Split only hands one blob to several readers.
+    return replace(kernel, kind="view", inserted=True) if layer.type == "Split" else kernel
+
+
+def _weight_count(layer: Layer) -> int | None:
+    """pnnx may write a 1x1 convolution as a product, so both go by their weights."""
+    keys = ["6"] if "onvolution" in layer.type else ["2"] if layer.type == "InnerProduct" else []
+    if layer.type == "Gemm" and layer.settings.get("5") == "1":  # B is a constant, of N by K
+        keys = ["8", "9"]
+    return prod(int(layer.settings.get(key, 0)) for key in keys) if keys else None
+
+
+def _match_key(op: Op) -> MatchKey | None:
+    if not op.outputs or op.outputs[0].role != "activation":
+        return None
+    stored = [one.elements or 0 for one in op.inputs if one.role != "activation"]
+    weights = max(stored, default=None) if op.kind in ("convolution", "matmul") else None
+    return MatchKey(op.kind, (op.outputs[0].elements, weights))
