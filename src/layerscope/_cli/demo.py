@@ -1,13 +1,13 @@
 import layerscope
-from layerscope._cli.output import TABLE, Format, Save, deliver
+from layerscope._cli.command import report_command
 
 
-def command(format: Format = TABLE, save: Save = None) -> None:
-    """Profile and optimise a built-in network. Writes into ./layerscope-demo."""
+def _run_demo() -> "layerscope.Report":
+    from layerscope._api.demo import demo
 
-    def work() -> layerscope.Report:
-        from layerscope._api.demo import demo
+    return demo()
 
-        return demo()
 
-    deliver(work, format, save)
+command = report_command(
+    _run_demo, "Profile and optimise a built-in network. Writes into ./layerscope-demo."
+)

@@ -1,120 +1,85 @@
-"""The flags that several commands share, and their conversion to api keywords."""
+"""The flags that several commands share."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
+from layerscope._cli.command import Flag, argument, option, switch
+from layerscope._runtimes import RUNTIMES
 
-from layerscope._request import ModelOptions
 
-Model = Annotated[
+def limits(name: str, metavar: str, help: str) -> Flag:
+    """Declare limits that add up when the flag is repeated, so that no gate is dropped."""
+    flag = option(name, list[str], metavar, help)
+    return flag._replace(convert=lambda given: ",".join(given) if given else None)
+
+
+def output(help: str) -> Flag:
+    return option("output", Path, "FILE", help, "--output", "-o")
+
+
+MODEL = argument(
+    "model",
     str,
-    Argument(
-        metavar="MODEL",
-        help="A model file, net.py:Name, package.module:factory, torchvision:NAME, timm:NAME, "
-        "hf:NAME or a folder with a config.json.",
-    ),
-]
-Input = Annotated[
-    list[str] | None,
-    Option(
-        "--input",
-        "-i",
-        metavar="SHAPE",
-        help="[NAME=]SHAPE[:DTYPE] with the batch (1x3x224x224, input_ids=1x128:int64), "
-        "[NAME=]FILE.npy or FILE.npz; once for each input. [3x320x320] is a list of tensors.",
-    ),
-]
-Arg = Annotated[
-    list[str] | None,
-    Option("--arg", metavar="KEY=VALUE", help="An argument of the model's constructor."),
-]
-Checkpoint = Annotated[
-    Path | None, Option(metavar="FILE", help="Load weights from a state_dict or safetensors file.")
-]
-Pretrained = Annotated[bool, Option("--pretrained", help="Download the model's trained weights.")]
-Class = Annotated[
-    str | None, Option("--class", metavar="NAME", help="The transformers class to build for hf:.")
-]
-Trust = Annotated[
-    bool, Option("--trust", help="Allow pickled models and code from a hub, which can do anything.")
-]
+    "MODEL",
+    "A model file, net.py:Name, package.module:factory, torchvision:NAME, timm:NAME, hf:NAME or a "
+    "folder with a config.json.",
+)
+INPUT = option(
+    "input",
+    list[str],
+    "SHAPE",
+    "[NAME=]SHAPE[:DTYPE] with the batch (1x3x224x224, input_ids=1x128:int64), [NAME=]FILE.npy or "
+    "FILE.npz; once for each input. [3x320x320] is a list of tensors.",
+    "--input",
+    "-i",
+)
+CHECKPOINT = option("checkpoint", Path, "FILE", "Load weights from a state_dict or safetensors.")
+BUILDING = (
+    option("arg", list[str], "KEY=VALUE", "An argument of the model's constructor.", "--arg"),
+    switch("pretrained", "Download the model's trained weights."),
+    option("class_", str, "NAME", "The transformers class to build for hf:.", "--class"),
+    switch("trust", "Allow pickled models and code from a hub, which can do anything."),
+)
+LOADING = (INPUT, CHECKPOINT, *BUILDING)
 
-Depth = Annotated[int | None, Option(metavar="N", help="Show the layer tree N levels deep.")]
-Ops = Annotated[bool, Option("--ops", help="Show a row for each operator, in running order.")]
-Sort = Annotated[
-    str | None,
-    Option(metavar="KEY", help="Rank by macs, flops, params, time, memory, read, written or live."),
-]
-Top = Annotated[int | None, Option(metavar="N", help="Show only the N costliest rows.")]
-NoFold = Annotated[bool, Option("--no-fold", help="List each of a run of equal blocks.")]
+TOP = option("top", int, "N", "Show only the N costliest rows.")
+ROWS = (
+    option("depth", int, "N", "Show the layer tree N levels deep."),
+    switch("ops", "Show a row for each operator, in running order."),
+    option("sort", str, "KEY", "Rank by macs, flops, params, time, memory, read, written or live."),
+    TOP,
+)
+NO_FOLD = switch("no_fold", "List every block, even where equal blocks repeat.")._replace(
+    keyword="fold", convert=lambda given: not given
+)
 
-Strict = Annotated[bool, Option("--strict", help="Exit 1 if any operator is uncounted.")]
-Budget = Annotated[
-    list[str] | None,
-    Option(metavar="LIMITS", help="Exit 1 beyond macs=2G,params=12M,latency=20ms,memory=100MB."),
-]
-Chip = Annotated[
-    str | None, Option(metavar="NAME", help="The target chip, such as rk3588, or a TOML file.")
-]
-Precision = Annotated[
-    str | None, Option(metavar="DTYPE", help="What the chip computes in, such as int8 or fp16.")
-]
+STRICT = switch("strict", "Exit 1 if any operator is uncounted.")
+BUDGET = limits("budget", "LIMITS", "Exit 1 beyond macs=2G,params=12M,latency=20ms,memory=100MB.")
+CHIP = option("chip", str, "NAME", "The target chip, such as rk3588, or a TOML file.")
+PRECISION = option("precision", str, "DTYPE", "What the chip computes in, such as int8 or fp16.")
 
-_RUNTIMES = "torch, onnxruntime, executorch, pytorch-mobile, ncnn, litert, openvino, paddle or rknn"
-_DEVICES = "cpu, cuda[:N], adb[:SERIAL] or ssh:HOST"
+_RUNTIMES = f"One of {', '.join(RUNTIMES)}."
+_DEVICES = "cpu, cuda[:N], adb[:SERIAL] or ssh:HOST."
 _SEVERAL = "Repeat it or use commas for several."
-Runtime = Annotated[
-    str | None, Option(metavar="NAME", help=f"{_RUNTIMES}. The default is the model's own.")
-]
-Device = Annotated[str, Option(metavar="NAME", help=f"{_DEVICES}.")]
-Threads = Annotated[int | None, Option(metavar="N", help="The runtime's threads.")]
-Runtimes = Annotated[list[str] | None, Option(metavar="NAME", help=f"{_RUNTIMES}. {_SEVERAL}")]
-Devices = Annotated[list[str] | None, Option(metavar="NAME", help=f"{_DEVICES}. {_SEVERAL}")]
-ThreadCounts = Annotated[list[str] | None, Option(metavar="N", help=f"Threads. {_SEVERAL}")]
-Batches = Annotated[list[str] | None, Option(metavar="N", help=f"The batch size. {_SEVERAL}")]
-Warmup = Annotated[
-    int | None, Option(metavar="N", help="Untimed runs first. The default is until steady.")
-]
-Runs = Annotated[
-    int | None, Option(metavar="N", help="Timed runs. The default fills about two seconds.")
-]
-Timeout = Annotated[
-    float | None, Option(metavar="SECONDS", help="Give up on a measurement after this long.")
-]
-Runner = Annotated[
-    Path | None, Option(metavar="PATH", help="A benchmark binary to run on the device.")
-]
-Python = Annotated[
-    str | None,
-    Option(metavar="PATH", help="The interpreter on an ssh board, or the one with rknn-toolkit2."),
-]
-Cores = Annotated[str | None, Option(metavar="LIST", help="Pin to these cores, such as 4-7.")]
-Int8 = Annotated[bool, Option("--int8", help="Quantise to 8 bits. This changes the outputs.")]
-Fp16 = Annotated[bool, Option("--fp16", help="Convert to float16. This changes the outputs.")]
-Calibration = Annotated[
-    Path | None,
-    Option(metavar="PATH", help="Samples for --int8: an .npy or .npz file, or a folder of them."),
-]
 
-
-def joined(limits: Sequence[str] | None) -> str | None:
-    """Limits add up when their flag is repeated: dropping one would let a gate pass."""
-    return ",".join(limits) if limits else None
-
-
-def model_options(
-    arg: Sequence[str] | None,
-    checkpoint: Path | None,
-    pretrained: bool,
-    class_: str | None,
-    trust: bool,
-) -> ModelOptions:
-    return ModelOptions(
-        arg=arg or None,
-        checkpoint=checkpoint,
-        pretrained=pretrained,
-        class_=class_,
-        trust=trust,
-    )
+RUNTIME = option("runtime", str, "NAME", f"{_RUNTIMES} The default is the model's own.")
+DEVICE = option("device", str, "NAME", _DEVICES)._replace(default="cpu")
+THREADS = option("threads", int, "N", "The runtime's threads.")
+TARGETS = (
+    option("runtime", list[str], "NAME", f"{_RUNTIMES} {_SEVERAL}"),
+    option("device", list[str], "NAME", f"{_DEVICES} {_SEVERAL}"),
+    option("threads", list[str], "N", f"The runtime's threads. {_SEVERAL}"),
+)
+BATCHES = option("batch", list[str], "N", f"The batch size. {_SEVERAL}")
+TIMING = (
+    option("warmup", int, "N", "Untimed runs first. The default is until the time is steady."),
+    option("runs", int, "N", "Timed runs. The default fills about two seconds."),
+    option("timeout", float, "SECONDS", "Stop a measurement after this long."),
+    option("runner", Path, "PATH", "A benchmark program to run on the device."),
+    option("python", str, "PATH", "The interpreter on an ssh board, or that of rknn-toolkit2."),
+    option("cores", str, "LIST", "Pin to these cores, such as 4-7."),
+)
+LOWER_PRECISION = (
+    switch("int8", "Quantise to 8 bits. This changes the outputs."),
+    switch("fp16", "Convert to float16. This changes the outputs."),
+    option("calibration", Path, "PATH", "Samples for --int8: .npy or .npz, or a folder of them."),
+)

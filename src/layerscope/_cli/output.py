@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
@@ -30,21 +30,13 @@ class FormatName(StrEnum):
     markdown = "markdown"
 
 
-TABLE = FormatName.table
-Format = Annotated[FormatName, typer.Option(help="The format of standard output.")]
-Save = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FILE", help="Also write the report: .json, .csv, .md or .html."),
-]
-
-
 def deliver(
     work: Callable[[], "Report"],
     format: FormatName,
     save: Sequence[Path] | None,
     reads: Sequence[PathLike] = (),
 ) -> NoReturn:
-    """`reads` are the arguments that may name a file with a report's extension."""
+    """Do the work, save and print its report, and exit. `reads` are never overwritten."""
     protect_inputs(save or (), [file for name in reads for file in _files_named(name)], "--save")
     for path in save or ():  # a bad name is refused before the work, not after it
         _render.format_of(check_output_file(path))
@@ -59,7 +51,7 @@ def deliver(
 
 
 def _files_named(name: PathLike) -> list[PathLike]:
-    """A Hugging Face model is named by its folder, and a Paddle model may be by a prefix."""
+    """List what a name may mean: a file, a Hugging Face folder or a Paddle model's prefix."""
     prefix = os.path.isfile(os.path.expanduser(f"{name}.pdiparams"))
     return [name, f"{name}/config.json", *[f"{name}.json"] * prefix]
 
@@ -83,7 +75,7 @@ def _print(report: ReportData, format: FormatName) -> None:
         raise LayerscopeError(
             f"Can't write to standard output: {error.strerror}. Send it somewhere else."
         ) from error
-    if format != TABLE or not os.path.sameopenfile(1, 2):  # else they are there already
+    if format != FormatName.table or not os.path.sameopenfile(1, 2):  # else they are there already
         failed = [check for check in report.checks if not check.passed]
         alerts = [message for message in messages(report) if message.level != "note"]
         alerts += [Message(f"Failed: {check.subject}: {check.message}") for check in failed]

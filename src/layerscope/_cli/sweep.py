@@ -1,79 +1,35 @@
 from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 import layerscope
 from layerscope._cli import options as o
-from layerscope._cli.output import TABLE, Format, Save, deliver
+from layerscope._cli.command import argument, option, report_command
 
-Models = Annotated[
-    list[str],
-    Argument(
-        metavar="[summary|bench] MODEL...",
-        help="What to run (summary by default), then models, quoted patterns such as "
+
+def _sweep(models: list[str], **flags: Any) -> "layerscope.Report":
+    what, *rest = models if models[0] in ("summary", "bench") else ["summary", *models]
+    given = {name: value for name, value in flags.items() if value is not None}
+    return layerscope.sweep(rest, command=what, **given)
+
+
+command = report_command(
+    _sweep,
+    "Run summary or bench over many models, in parallel and resumably.",
+    argument(
+        "models",
+        list[str],
+        "[summary|bench] MODEL...",
+        "What to run (summary by default), then models, quoted patterns such as "
         "'torchvision:resnet*' and 'models/*.onnx', or @FILE with one a line.",
     ),
-]
-
-
-def command(
-    models: Models,
-    input: o.Input = None,
-    jobs: Annotated[
-        int | None, Option("--jobs", "-j", metavar="N", help="Local processes for summary.")
-    ] = None,
-    scheduler: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")
-    ] = None,
-    store: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Keep each result here, and reuse those there.")
-    ] = None,
-    runtime: o.Runtimes = None,
-    device: o.Devices = None,
-    threads: o.ThreadCounts = None,
-    warmup: o.Warmup = None,
-    runs: o.Runs = None,
-    timeout: o.Timeout = None,
-    runner: o.Runner = None,
-    python: o.Python = None,
-    cores: o.Cores = None,
-    strict: o.Strict = False,
-    budget: o.Budget = None,
-    arg: o.Arg = None,
-    pretrained: o.Pretrained = False,
-    class_: o.Class = None,
-    trust: o.Trust = False,
-    format: Format = TABLE,
-    save: Save = None,
-) -> None:
-    """Run summary or bench over many models, in parallel and resumably."""
-    what, *rest = models if models[0] in ("summary", "bench") else ["summary", *models]
-    timing: dict[str, Any] = {
-        "runtime": runtime,
-        "device": device,
-        "threads": threads,
-        "warmup": warmup,
-        "runs": runs,
-        "runner": runner,
-        "python": python,
-        "cores": cores,
-    }
-    deliver(
-        lambda: layerscope.sweep(
-            rest,
-            input,
-            command=what,
-            jobs=jobs,
-            scheduler=scheduler,
-            store=store,
-            timeout=timeout,
-            strict=strict,
-            budget=o.joined(budget),
-            **{name: value for name, value in timing.items() if value is not None},
-            **o.model_options(arg, None, pretrained, class_, trust),
-        ),
-        format,
-        save,
-        rest,
-    )
+    o.INPUT,
+    *o.BUILDING,
+    option("jobs", int, "N", "Local processes for summary.", "--jobs", "-j"),
+    option("scheduler", str, "ADDRESS", "Run on this Dask cluster."),
+    option("store", Path, "FOLDER", "Keep each result here, and reuse those there."),
+    *o.TARGETS,
+    *o.TIMING,
+    o.STRICT,
+    o.BUDGET,
+    reads=["models"],
+)
