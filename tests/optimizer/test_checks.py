@@ -160,3 +160,19 @@ def test_one_name_on_two_axes_makes_no_square(fault):
     swapped = "s=Shape x; t=Gather s order; y=Reshape x t"
     weights = {"order": ints(0, 2, 1)}
     assert fault(program(swapped, 17, weights, *ports), program("y=Identity x", 17, {}, *ports))
+
+
+def test_a_sigmoid_near_zero_may_round_but_hides_no_error(fault):
+    def mask(scaling):
+        return program(f"{scaling}; l=Sub s 14; y=Sigmoid l")
+
+    ports = {"x": [1, 4, 64, 64]}
+    sound = "s=Div x 3; l=Sub s 14; y=Sigmoid l", "t=Sub x 42; l=Mul t 0.33333334; y=Sigmoid l"
+    assert fault(*(program(text, inputs=ports) for text in sound)) is None
+    assert "before its sigmoid" in fault(mask("s=Div x 30"), mask("s=Div x 29"))
+
+
+def test_a_repeated_epsilon_does_not_stand_in_for_a_lost_one(fault):
+    twice = "s=Exp x; a=Add s 1e-12; b=Add s 1e-12; m=Mul a b"
+    guarded = program(f"{twice}; e=Add m 1e-12; y=Sqrt e")
+    assert "epsilon" in fault(guarded, program(f"{twice}; y=Sqrt m"))

@@ -144,7 +144,7 @@ Resize = Callable[[int, int], int]
 
 # fmt: off
 _RESIZES: Sequence[Sequence[tuple[int, Resize]]] = (
-    [(2, lambda size, _: size)],
+    [(2, lambda size, _: size // 64 * 32 or size), (2, lambda size, _: size)],
     [(0, lambda size, nth: size + 5 + 2 * nth), (0, lambda size, nth: size + 32 * (nth + 1)),
      (0, lambda size, _: size + 64), (0, lambda size, _: 2 * size)],
     [(1, lambda size, _: min(size, 1)), (1, lambda size, _: size - size // 2)],
@@ -181,6 +181,3 @@ def _resize_feeds(
         if not ports.bind(graph, Source(None, rest)).open_ports():
             specs = list(rest)
     return make_feeds(ports.bind(graph, Source(None, tuple(specs))))
-
-
-sized, probes, in_words = fill_free_sizes, make_probes, describe_shapes

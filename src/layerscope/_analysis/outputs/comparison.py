@@ -1,6 +1,6 @@
 """Compares two sets of outputs, tensor by tensor. Every command uses this one comparison."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,9 @@ TOLERANCES = {"float32": 1e-3, "float16": 3e-2, "bfloat16": 1e-1, "int8": 2e-1}
 REWRITE_TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 """The same for a rewritten graph on the same runtime, by its coarsest float type."""
 
+SIGMOID_FLOOR = 1e-6
+"""Runtimes compute a sigmoid to a few steps of float32 at 1, even where its result is near 0."""
+
 _INTEGER_SHARE = 1e-4  # of the values may differ, as after an ArgMax of nearly equal scores
 _MIN_COORDINATE = 32
 _MIN_SCORES = 4  # in a channel
@@ -25,10 +28,12 @@ class Policy(NamedTuple):
 
     `strict` only adds conditions: the same shape and type, and no single value or channel that is
     far off. So a file that the optimiser accepts also passes the check of a conversion.
+    `sigmoids` names the outputs of a sigmoid, where a difference below SIGMOID_FLOOR is rounding.
     """
 
     tolerance: float = TOLERANCES["float32"]
     strict: bool = False
+    sigmoids: Collection[str] = ()
 
 
 class Difference(NamedTuple):
@@ -69,7 +74,7 @@ def compare_outputs(expected: Outputs, actual: Outputs, policy: Policy = Policy(
     results = dict.fromkeys(expected, Difference(None, None, "is missing"))
     for name, tensor in actual.items():
         if name in expected:
-            results[name] = _compare_tensor(np.asarray(expected[name]), np.asarray(tensor), policy)
+            results[name] = _compare_tensor(name, np.asarray(expected[name]), tensor, policy)
         else:
             results[name] = Difference(None, None, "is not in the reference")
     return Differences(results)
@@ -121,7 +126,7 @@ def _largest(errors: Sequence[float | None]) -> float | None:
     return None if None in errors else max(filter(None, errors), default=0.0)
 
 
-def _compare_tensor(want: Array, got: Array, policy: Policy) -> Difference:
+def _compare_tensor(name: str, want: Array, got: Array, policy: Policy) -> Difference:
     if policy.strict and (want.shape, want.dtype) != (got.shape, got.dtype):
         forms = [f"{array.dtype} {units.shape(array.shape)}" for array in (got, want)]
         return Difference(None, None, "is {}, not {}".format(*forms))
@@ -129,15 +134,18 @@ def _compare_tensor(want: Array, got: Array, policy: Policy) -> Difference:
     if not found.max_abs or not found.relative:
         return found
     got, tolerance = got.reshape(want.shape), policy.tolerance
+    if name in policy.sigmoids:
+        got = np.where(np.abs(got - want) <= SIGMOID_FLOOR, want, got)
+        found = found._replace(relative=measure_difference(want, got).relative)
     is_integer = want.dtype.kind in "biu"
     if is_integer and np.mean(want != got) <= _INTEGER_SHARE:
         return found
     if is_integer and policy.strict:
         return found._replace(fault=f"differs in {np.sum(want != got)} of {want.size} integers")
-    if found.relative > tolerance:
+    if found.relative and found.relative > tolerance:
         fault = f"has a relative error of {found.relative:.1e}, and the limit is {tolerance:.0e}"
         return found._replace(fault=fault)
-    if policy.strict and _has_outliers(want, got, found.max_abs, tolerance):
+    if policy.strict and _has_outliers(want, got, tolerance):
         return found._replace(fault="is far off in a single value or channel")
     if (error := _score_error(want, got)) > (limit := min(max(10 * tolerance, 0.01), 0.5)):
         fault = (
@@ -168,13 +176,13 @@ def measure_difference(want: Array, got: Array) -> Difference:
     return Difference(float(error.max()), float(np.linalg.norm(error) / scale))
 
 
-def _has_outliers(want: Array, got: Array, max_abs: float, tolerance: float) -> bool:
+def _has_outliers(want: Array, got: Array, tolerance: float) -> bool:
     """Whether one value is off by 10 times the tolerance, or one channel by 100 times."""
     wide = np.result_type(want, np.float64)
     want, got = (np.nan_to_num(array.astype(wide), posinf=0, neginf=0) for array in (want, got))
-    if max_abs > 10 * tolerance * (np.abs(want).max() or 1.0):
-        return True
     squares, errors = np.abs(want) ** 2, np.abs(want - got) ** 2
+    if np.sqrt(errors.max()) > 10 * tolerance * np.sqrt(squares.max() or 1.0):
+        return True
     floor = 0.1 * tolerance * np.sqrt(squares.mean())
     for axis in (axis for axis, size in enumerate(want.shape) if want.size >= 64 * size > 64):
         others = tuple(other for other in range(want.ndim) if other != axis)
