@@ -1,16 +1,15 @@
 """What a run's kernels show besides their times: costs, bounds and split activations."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from math import prod
 
 from layerscope._analysis.adjacency import Adjacency
-from layerscope._analysis.chips import as_precision
 from layerscope._analysis.cost import cost
 from layerscope._analysis.patterns import find_split_activations
-from layerscope._records import CONTRACTIONS, Graph, Kernel, Run, Traits
+from layerscope._records import CONTRACTIONS, Graph, Kernel, Run, Traits, main_precision
 
 NEARLY_ALL = 0.95
 
@@ -145,10 +144,7 @@ def kernels_from_graph(graph: Graph) -> tuple[Kernel, ...]:
 
 def weights_precision(graph: Graph) -> str:
     """The precision of most of the parameters."""
-    elements: Counter[str] = Counter()
-    for weight in graph.weights:
-        elements[as_precision(weight.dtype) or "float32"] += prod(weight.shape)
-    return max(elements, key=elements.__getitem__, default="float32")
+    return main_precision((weight.dtype, prod(weight.shape)) for weight in graph.weights)
 
 
 def find_output_reshapes(kernels: Sequence[Kernel]) -> set[int]:

@@ -28,43 +28,14 @@ from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._logs import find_tool_traits
-from layerscope._records import Advice, Finding, Graph, Roofline, Run, Traits
+from layerscope._records import Finding, Graph, Roofline, Run, Traits
 from layerscope._request import Loaded, Source, Target
-
-_TRAITS = {
-    "torch": Traits(
-        eager=True,
-        advice=(
-            Advice(
-                "unfused-batchnorm",
-                "Fold each into the weights of the layer before it, with "
-                "torch.nn.utils.fuse_conv_bn_eval or by exporting the model.",
-            ),
-        ),
-    ),
-    "onnxruntime": Traits(slow_softplus=True),
-    "executorch": Traits(portable_kernels=True, in_file_order=True),
-    "ncnn": Traits(
-        cpu_by_default=True,
-        in_file_order=True,
-        prints_no_total=True,
-        advice=(
-            Advice(
-                "unfused-batchnorm",
-                "Fold each into the weights of the convolution before it, with ncnnoptimize.",
-            ),
-        ),
-    ),
-    "litert": Traits(
-        in_file_order=True, advice=(Advice("cpu-fallback", source="TensorFlow Lite GPU guide"),)
-    ),
-    "rknn": Traits(rockchip_npu=True),
-}
+from layerscope._runtimes import RUNTIMES
 
 
 def find_traits(runtime: str) -> Traits:
     """The traits of a runtime, or of a tool that is known only from its logs."""
-    return _TRAITS.get(runtime) or find_tool_traits(runtime)
+    return RUNTIMES[runtime].traits if runtime in RUNTIMES else find_tool_traits(runtime)
 
 
 def parse_chip(chip: PathLike | None, precision: str | None) -> Chip | None:
@@ -216,8 +187,6 @@ def _optimize_command(loaded: Loaded | None) -> str | None:
     """The `optimize` command for the user's model and flags, or None if it can't take them."""
     if not loaded:
         return OPTIMIZE
-    from layerscope._runtimes import RUNTIMES
-
     if loaded.format not in RUNTIMES["onnxruntime"].formats:
         return None
     source = loaded.source

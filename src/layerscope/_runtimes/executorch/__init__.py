@@ -1,6 +1,7 @@
 """ExecuTorch with the XNNPACK delegate."""
 
 from layerscope._readers.formats import TORCH_FORMATS
+from layerscope._records import Traits
 from layerscope._sessions.job import Runtime, Tool, deferred
 
 RUNTIME = Runtime(
@@ -21,4 +22,5 @@ RUNTIME = Runtime(
         note="executor_runner runs the sizes that the file declares, on inputs of ones.",
         silent="Build a recent one, with -DEXECUTORCH_ENABLE_LOGGING=ON.",
     ),
+    traits=Traits(portable_kernels=True, in_file_order=True),
 )

@@ -1,6 +1,7 @@
 """LiteRT, which was called TensorFlow Lite."""
 
 from layerscope._readers.formats import TORCH_FORMATS
+from layerscope._records import Advice, Traits
 from layerscope._sessions.job import Runtime, Tool, deferred
 
 RUNTIME = Runtime(
@@ -19,5 +20,8 @@ RUNTIME = Runtime(
         deferred(__name__, "program.build_flags"),
         times_layers=True,
         note="benchmark_model makes its own random inputs, and counts memory from its own start.",
+    ),
+    traits=Traits(
+        in_file_order=True, advice=(Advice("cpu-fallback", source="TensorFlow Lite GPU guide"),)
     ),
 )

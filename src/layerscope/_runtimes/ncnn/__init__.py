@@ -1,6 +1,7 @@
 """ncnn, converted by pnnx."""
 
 from layerscope._readers.formats import TORCH_FORMATS
+from layerscope._records import Advice, Traits
 from layerscope._sessions.job import Runtime, Tool, deferred
 
 RUNTIME = Runtime(
@@ -23,5 +24,16 @@ RUNTIME = Runtime(
         times_layers=True,
         note="benchncnn runs on zero weights, always after 8 warm-up runs.",
         silent="Check that it is recent enough to take param= and shape=.",
+    ),
+    traits=Traits(
+        cpu_by_default=True,
+        in_file_order=True,
+        prints_no_total=True,
+        advice=(
+            Advice(
+                "unfused-batchnorm",
+                "Fold each into the weights of the convolution before it, with ncnnoptimize.",
+            ),
+        ),
     ),
 )

@@ -1,6 +1,7 @@
 """ONNX Runtime."""
 
 from layerscope._readers.formats import TORCH_FORMATS
+from layerscope._records import Traits
 from layerscope._sessions.job import Runtime, Tool, deferred
 
 RUNTIME = Runtime(
@@ -28,4 +29,5 @@ RUNTIME = Runtime(
         ("GPU", "float32"): "float32",
         ("GPU", "float16"): "float16",
     },
+    traits=Traits(slow_softplus=True),
 )

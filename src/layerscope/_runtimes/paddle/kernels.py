@@ -6,13 +6,13 @@ So a kernel is matched to the nearest operator of its type and shapes downstream
 
 import heapq
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from statistics import median
 from typing import Any
 
+from layerscope._analysis.adjacency import Adjacency
 from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
 from layerscope._readers.paddle.kinds import CONSTANT
 from layerscope._readers.paddle.legacy_names import OPERATORS
@@ -34,30 +34,27 @@ _CONTRACTIONS: Mapping[str, Kind] = {
 
 def _assign_predictor_calls(calls: Sequence[Mapping[str, Any]], graph: Graph) -> tuple[Kernel, ...]:
     """`calls` are the adapter's: `op`, `times_us`, and `inputs` and `outputs` as shapes by name."""
-    users: dict[str, list[int]] = defaultdict(list)
-    for place, op in enumerate(graph.ops):
-        for tensor in op.inputs:
-            users[tensor.name].append(place)
+    adjacency = Adjacency(graph)
     writers: dict[str, list[int]] = {}
     taken: dict[int, int] = {}  # the kernel of each operator
     kernels: list[Kernel] = []
     hints = []
     for call in calls:
         kernel = _kernel(call)
-        origins = [place for name in call["inputs"] for place in writers.get(name, ())]
+        origins = [index for name in call["inputs"] for index in writers.get(name, ())]
         if len(origins) == 1 and _adds_bias(
             kernel, kernels[taken[origins[0]]], graph.ops[origins[0]]
         ):
             kernels[taken[origins[0]]] = _merge_bias(kernels[taken[origins[0]]], kernel)
             writers.update(dict.fromkeys(call["outputs"], origins))
             continue
-        near = _downstream(origins, graph.ops, users) if origins else range(len(graph.ops))
+        near = _downstream(origins, adjacency) if origins else range(len(graph.ops))
         found = next((p for p in near if p not in taken and _fits(kernel, graph.ops[p])), None)
-        places = [] if found is None else [found]
-        taken.update(dict.fromkeys(places, len(kernels)))
-        writers.update(dict.fromkeys(call["outputs"], places or sorted(set(origins))))
+        indices = [] if found is None else [found]
+        taken.update(dict.fromkeys(indices, len(kernels)))
+        writers.update(dict.fromkeys(call["outputs"], indices or sorted(set(origins))))
         kernels.append(kernel)
-        hints.append([graph.ops[place].name for place in places])
+        hints.append([graph.ops[index].name for index in indices])
     return assign_kernels_to_ops(kernels, graph, hints)
 
 
@@ -99,20 +96,18 @@ def _merge_bias(product: Kernel, add: Kernel) -> Kernel:
     )
 
 
-def _downstream(
-    origins: Sequence[int], ops: Sequence[Op], users: Mapping[str, list[int]]
-) -> Iterator[int]:
+def _downstream(origins: Sequence[int], adjacency: Adjacency) -> Iterator[int]:
     """In the order in which they run."""
     seen = set(origins)
     pending = sorted(seen)
     for _ in range(MAX_SEARCHED):
         if not pending:
             return
-        place = heapq.heappop(pending)
-        yield place
-        for user in {u for t in ops[place].outputs for u in users.get(t.name, ())} - seen:
-            seen.add(user)
-            heapq.heappush(pending, user)
+        index = heapq.heappop(pending)
+        yield index
+        for consumer in set(adjacency.successors(index)) - seen:
+            seen.add(consumer)
+            heapq.heappush(pending, consumer)
 
 
 def _fits(kernel: Kernel, op: Op) -> bool:

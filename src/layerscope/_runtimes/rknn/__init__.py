@@ -1,6 +1,7 @@
 """Rockchip's NPUs, through the user's own rknn-toolkit2 in another interpreter."""
 
 from layerscope._readers.formats import TORCH_FORMATS
+from layerscope._records import Traits
 from layerscope._sessions.job import Runtime, deferred
 
 RUNTIME = Runtime(
@@ -12,4 +13,5 @@ RUNTIME = Runtime(
     install_hint="Install Rockchip's rknn-toolkit2 in another environment, and give its --python.",
     kernels=deferred(__name__, "toolkit.time_kernels"),
     toolkit=deferred(__name__, "toolkit.ToolkitProgram"),
+    traits=Traits(rockchip_npu=True),
 )
