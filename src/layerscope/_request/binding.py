@@ -10,7 +10,7 @@ from layerscope._base import units
 from layerscope._base.errors import LayerscopeError
 from layerscope._request.inputs import Array, InputSpec, make_array, parse_inputs
 from layerscope._request.ports import Dim, Port
-from layerscope._request.source import Loaded, Source
+from layerscope._request.source import Source
 
 CACHE_INPUT = re.compile(r"past(_key_values|_key|_value)?[._]\d|past$")
 _FACTOR = re.compile(r"speed|scale|temperature|penalty", re.IGNORECASE)
@@ -236,11 +236,3 @@ def make_file_feeds(source: Source, ports: Sequence[Port] | None) -> dict[str, A
     if ports is None:
         ports = [Port(spec.name or f"input_{index}") for index, spec in enumerate(specs)]
     return make_feeds(bind_inputs(ports, Source(None, specs, batch=source.batch), resizable=True))
-
-
-Declared = Port
-
-
-def bind_file_inputs(loaded: Loaded, declared: Sequence[Port] | None) -> dict[str, Array]:
-    ports = declared and [Port.of(p.name, p.dims, p.dtype) for p in declared]  # type: ignore[arg-type]
-    return make_file_feeds(loaded.source, ports)

@@ -14,8 +14,8 @@ from layerscope._base.errors import LayerscopeError, describe, require
 from layerscope._base.silence import silence
 from layerscope._convert import conversion
 from layerscope._convert.cache import Metadata, build_cached, versions
-from layerscope._request import Array
-from layerscope._request.binding import Declared, bind_file_inputs
+from layerscope._request import Array, Port
+from layerscope._request.binding import make_file_feeds
 from layerscope._runtimes.executorch.kernels import calls_of
 from layerscope._sessions.job import Job
 
@@ -29,7 +29,7 @@ def prepare(job: Job, folder: Path) -> Job:
         assert loaded.path
         conversion.refuse_precision_flags_for_native_file(loaded, target)
         return replace(
-            job, files=(loaded.path,), feeds=bind_file_inputs(loaded, _declared(loaded.path))
+            job, files=(loaded.path,), feeds=make_file_feeds(loaded.source, _declared(loaded.path))
         )
     require("executorch", "executorch")
     from layerscope._convert import capture
@@ -57,7 +57,7 @@ def prepare(job: Job, folder: Path) -> Job:
     )
 
 
-def _declared(path: Path) -> list[Declared] | None:
+def _declared(path: Path) -> list[Port] | None:
     if not importlib.util.find_spec("executorch"):
         return None
     try:
@@ -69,7 +69,7 @@ def _declared(path: Path) -> list[Declared] | None:
         raise LayerscopeError(
             f"Can't read {path} as an ExecuTorch program ({describe(error, 160)}). Export it again."
         ) from error
-    return [Declared(f"input_{place}", *one) for place, one in enumerate(found)]
+    return [Port.of(f"input_{place}", *one) for place, one in enumerate(found)]
 
 
 def _lower(program: Any, samples: Sequence[Mapping[str, Array]], folder: Path) -> Metadata:

@@ -16,8 +16,8 @@ from layerscope._base.errors import LayerscopeError
 from layerscope._convert import conversion
 from layerscope._convert.cache import Metadata, build_cached, versions
 from layerscope._records import main_precision
-from layerscope._request import Loaded, Target
-from layerscope._request.binding import Declared, bind_file_inputs
+from layerscope._request import Loaded, Port, Target
+from layerscope._request.binding import make_file_feeds
 from layerscope._sessions.job import Job
 
 _FILE = "model.tflite"
@@ -30,7 +30,10 @@ def prepare(job: Job, folder: Path) -> Job:
         conversion.refuse_precision_flags_for_native_file(loaded, target)
         declared, precision = _read(loaded.path)
         return replace(
-            job, files=(loaded.path,), feeds=bind_file_inputs(loaded, declared), precision=precision
+            job,
+            files=(loaded.path,),
+            feeds=make_file_feeds(loaded.source, declared),
+            precision=precision,
         )
     conversion.refuse_precision_flags(
         target,
@@ -74,7 +77,7 @@ def _convert(program: Any, python: str, made: Path) -> Metadata:
     return {}
 
 
-def _read(path: Path) -> tuple[list[Declared] | None, str | None]:
+def _read(path: Path) -> tuple[list[Port] | None, str | None]:
     """The inputs and the dtype of most of the weights. A runner needs neither, nor the package."""
     if not importlib.util.find_spec("ai_edge_litert"):
         return None, None
@@ -91,7 +94,7 @@ def _read(path: Path) -> tuple[list[Declared] | None, str | None]:
             if stored.DataLength() or stored.Size():
                 weights.append((dtypes[tensor.Type()], prod(_shape(tensor))))
         declared = [
-            Declared(
+            Port.of(
                 (one.Name() or b"").decode() or f"input_{place}", _shape(one), dtypes[one.Type()]
             )
             for place, one in enumerate(inputs)

@@ -16,8 +16,8 @@ from layerscope._base.errors import LayerscopeError, missing_extra
 from layerscope._convert import conversion
 from layerscope._convert.cache import Metadata, build_cached, versions
 from layerscope._convert.to_onnx import as_onnx
-from layerscope._request import Array, Loaded
-from layerscope._request.binding import Declared, bind_file_inputs
+from layerscope._request import Array, Loaded, Port
+from layerscope._request.binding import make_file_feeds
 from layerscope._sessions.job import Job
 
 # fmt: off
@@ -157,8 +157,8 @@ def _prepare_native(job: Job) -> Job:
     assert loaded.path
     layers = read_layers(loaded.path)
     sources = [layer for layer in layers if layer.type == "Input" and layer.tops]
-    feeds = bind_file_inputs(
-        loaded, [Declared(layer.tops[0], _declared_shape(layer)) for layer in sources]
+    feeds = make_file_feeds(
+        loaded.source, [Port.of(layer.tops[0], _declared_shape(layer)) for layer in sources]
     )
     weights = loaded.path.with_suffix(".bin")
     weighted = weights.is_file() and weights != loaded.path

@@ -13,7 +13,8 @@ from layerscope._base.files import check_input_file
 from layerscope._convert import conversion
 from layerscope._convert.to_onnx import as_onnx, lower_precision
 from layerscope._onnx.file import onnx_files
-from layerscope._request.binding import Declared, bind_file_inputs
+from layerscope._request import Port
+from layerscope._request.binding import make_file_feeds
 from layerscope._sessions.job import Export, Job
 
 _TYPE_LETTERS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
@@ -32,7 +33,7 @@ def prepare(job: Job, folder: Path) -> Job:
         return replace(
             job,
             files=(loaded.path, *weights),
-            feeds=bind_file_inputs(loaded, declared),
+            feeds=make_file_feeds(loaded.source, declared),
             options=options,
         )
     model = as_onnx(loaded, folder)
@@ -53,7 +54,7 @@ def prepare(job: Job, folder: Path) -> Job:
     )
 
 
-def _read(path: Path) -> tuple[list[Declared], bool]:
+def _read(path: Path) -> tuple[list[Port], bool]:
     """The inputs of an .xml file, and whether it has weights."""
     try:
         layers = ElementTree.parse(path).findall("layers/layer")
@@ -65,11 +66,11 @@ def _read(path: Path) -> tuple[list[Declared], bool]:
     return declared, any(layer.get("type") == "Const" for layer in layers)
 
 
-def _declared(layer: ElementTree.Element) -> Declared:
+def _declared(layer: ElementTree.Element) -> Port:
     data = layer.findall("data")[0].attrib
     dims = [dim.strip() for dim in data["shape"].split(",") if dim.strip()]
     shape = tuple(int(dim) if dim.isdigit() else None for dim in dims)
-    return Declared(
+    return Port.of(
         layer.attrib["name"], None if dims == ["..."] else shape, parse_dtype(data["element_type"])
     )
 

@@ -16,7 +16,7 @@ from layerscope._convert import capture
 from layerscope._convert.cache import Metadata, build_cached, versions
 from layerscope._convert.conversion import converting, refuse_precision_flags, unsupported
 from layerscope._readers.pytorch.live import find_precision
-from layerscope._request.binding import bind_file_inputs
+from layerscope._request.binding import make_file_feeds
 from layerscope._sessions.job import Job
 
 _FILE = "model.ptl"
@@ -31,7 +31,7 @@ def prepare(job: Job, folder: Path) -> Job:
     )
     if loaded.module is None:  # a file that only the lite interpreter can open
         assert loaded.path
-        return replace(job, files=(loaded.path,), feeds=bind_file_inputs(loaded, None))
+        return replace(job, files=(loaded.path,), feeds=make_file_feeds(loaded.source, None))
     feeds = _readers.feeds(loaded)
     job = replace(job, feeds=feeds, precision=find_precision(loaded))
     if loaded.format == "pytorch-mobile":
