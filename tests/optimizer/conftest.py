@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 import layerscope
+from layerscope._base.child import Child
 from layerscope._measure.latency import Measurement
 from layerscope._optimizer import candidates, timing
-from layerscope._optimizer.sandbox import Sandbox
 from tests.clock import fake_run
 from tests.optimizer.graphs import op_types, saved
 
 
-class LastingSandbox(Sandbox):
+class LastingChild(Child):
     """Outlives each call of optimize, since importing the engines takes seconds."""
 
     def close(self):
@@ -17,10 +17,10 @@ class LastingSandbox(Sandbox):
 
 
 @pytest.fixture(scope="session")
-def sandbox(tmp_path_factory):
-    lasting = LastingSandbox(tmp_path_factory.mktemp("sandbox"), 300)
+def child(tmp_path_factory):
+    lasting = LastingChild(300, tmp_path_factory.mktemp("child"))
     yield lasting
-    Sandbox.close(lasting)
+    Child.close(lasting)
 
 
 @pytest.fixture
@@ -40,9 +40,9 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-def optimize(tmp_path, sandbox, clock, monkeypatch):
+def optimize(tmp_path, child, clock, monkeypatch):
     """Optimises a ModelProto from in.onnx to out.onnx, on the fake clock."""
-    monkeypatch.setattr(candidates, "Sandbox", lambda *_: sandbox)
+    monkeypatch.setattr(candidates, "Child", lambda *_: child)
 
     def run(proto, input=None, only="layerscope", **flags):
         source = saved(proto, tmp_path / "in.onnx")

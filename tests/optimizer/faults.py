@@ -1,4 +1,4 @@
-"""Engines and rewrites that go wrong on purpose. The sandbox imports them from here."""
+"""Engines and rewrites that go wrong on purpose. The child process imports them from here."""
 
 import os
 import signal

@@ -13,12 +13,12 @@ import pytest
 
 import layerscope
 from layerscope import LayerscopeError
+from layerscope._base.child import Child
 from layerscope._base.errors import RunError
 from layerscope._cli.output import exit_status
 from layerscope._onnx import storage
 from layerscope._optimizer import candidates, engines
 from layerscope._optimizer.engines import Engine
-from layerscope._optimizer.sandbox import Sandbox
 from tests.onnx.test_rewrites import program
 from tests.optimizer import faults
 from tests.optimizer.graphs import (
@@ -156,23 +156,23 @@ def test_engines_that_crash_hang_fail_or_err_are_rows(tmp_path, clock, monkeypat
     names = ("crash", "complain", "nudge_weights", "hang")
     faulty = [Engine(name, "numpy", getattr(faults, name)) for name in names]
     monkeypatch.setattr(engines, "ENGINES", engines.ENGINES + faulty)
-    call = Sandbox.call
+    call = Child.call
 
-    def impatient(sandbox, function, *arguments):
+    def impatient(child, function, *arguments):
         hangs = arguments[1:2] == (faulty[-1:],)
-        sandbox._timeout = 0.5 if hangs else 300
-        return call(sandbox, function, *arguments)
+        child.timeout = 0.5 if hangs else 300
+        return call(child, function, *arguments)
 
-    monkeypatch.setattr(Sandbox, "call", impatient)
+    monkeypatch.setattr(Child, "call", impatient)
     before = set(psutil.Process().children())
     source = saved(conv_bn_mish(), tmp_path / "in.onnx")
     report = layerscope.optimize(source, output=tmp_path / "out.onnx", only=[*names, "layerscope"])
     found = verdicts(report)
-    assert found["crash"] == "failed: crashed with SIGSEGV"
+    assert found["crash"] == "failed: The process crashed with SIGSEGV."
     assert (report.candidates[1].status, report.candidates[3].status) == ("failed", "refused")
     assert report.candidates[2].reason == "ValueError: no such pass"
     assert found["complain"] == "failed: ValueError: no such pass"
-    assert found["hang"].startswith("failed: timed out")
+    assert found["hang"].startswith("failed: Timed out")
     assert found["nudge_weights"].startswith("refused: its outputs differ")
     assert chosen(report).name == "layerscope" and exit_status(report) == 0
     assert set(psutil.Process().children()) == before and capfd.readouterr() == ("", "")
@@ -258,7 +258,7 @@ class InProcess:
 
 def test_a_model_beyond_one_file_gets_a_data_file(clock, tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "SINGLE_FILE_BYTES", 1000)  # stands for 2 GB
-    monkeypatch.setattr(candidates, "Sandbox", lambda *_: InProcess())
+    monkeypatch.setattr(candidates, "Child", lambda *_: InProcess())
     (out := tmp_path / "out").mkdir()
     report = layerscope.optimize(external(tmp_path), output=out / "m.onnx", only="layerscope")
     assert "weights are in m.onnx.data" in report.notes[0]
@@ -411,7 +411,7 @@ def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
         def call(self, function, *arguments):
             raise RunError("OSError: No space left on device")
 
-    monkeypatch.setattr(candidates, "Sandbox", lambda *_: Full())
+    monkeypatch.setattr(candidates, "Child", lambda *_: Full())
     with pytest.raises(LayerscopeError, match=r"working copy.*No space.*TMPDIR"):
         layerscope.optimize(external(tmp_path), output=tmp_path / "out.onnx")
 

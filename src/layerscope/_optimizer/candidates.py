@@ -11,13 +11,13 @@ import onnx
 
 from layerscope import _readers
 from layerscope._base import progress, units
+from layerscope._base.child import Child
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._base.files import PathLike, atomic_file
 from layerscope._onnx.file import onnx_bytes, onnx_files, read_structure
 from layerscope._optimizer import build, checks, probes
 from layerscope._optimizer.checks import Outcome
 from layerscope._optimizer.options import FREEZE, OptimizeOptions
-from layerscope._optimizer.sandbox import Sandbox
 from layerscope._optimizer.steps import Replace, Step
 from layerscope._readers.onnx import ports
 from layerscope._readers.onnx.arrays import make_feeds
@@ -77,7 +77,7 @@ class CandidateStore:
     """
 
     def __init__(
-        self, options: OptimizeOptions, child: Sandbox, folder: Path, file_name: str
+        self, options: OptimizeOptions, child: Child, folder: Path, file_name: str
     ) -> None:
         self.candidates: list[CandidateFile] = []
         self.calibration: Sequence[Feeds] = []
@@ -207,7 +207,8 @@ def open_store(
 ) -> Iterator[CandidateStore]:
     """Start a store in `folder`, with an ONNX model as its original."""
     assert loaded.path
-    child = Sandbox(folder, timeout or _STEP_SECONDS + onnx_bytes(loaded.path) // _BYTES_A_SECOND)
+    seconds = timeout or _STEP_SECONDS + onnx_bytes(loaded.path) // _BYTES_A_SECOND
+    child = Child(seconds, folder, ("onnx_ir", "onnxruntime"))
     try:
         store = CandidateStore(options, child, folder, file_name)
         store.add_original(replace(loaded, path=loaded.path.absolute()))
