@@ -150,7 +150,8 @@ def test_a_shape_that_the_model_rejects_is_bad_input():
     ],
 )
 def test_outputs_agree_or_not(actual, passed):
-    assert outputs_check("m", [np.array([3, 4, np.nan])], actual).passed is passed
+    expected = {"y": np.array([3, 4, np.nan])}
+    assert outputs_check("m", expected, dict(zip("y", actual, strict=False))).passed is passed
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -6,8 +6,8 @@ import pytest
 
 import layerscope
 from layerscope import LayerscopeError, Report
-from layerscope._api import compare as api
 from layerscope._cli.output import exit_status
+from layerscope._measure import model_comparison as api
 from layerscope._measure.latency import Measurement
 from layerscope._records import Change, Kernel, Model, Run, Totals, Uncounted
 from tests.analysis.parts import ncnn_log
@@ -29,12 +29,14 @@ def mlp(hidden=8, activation="Relu", inputs=4, batch=1):
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
     """On a fake clock, where B takes `ratio` times A's time."""
-    reference = api.source_outputs
+    reference = api.reference_outputs
 
     def outputs(loaded, folder):  # spares a process for each
         if loaded.format != "onnx":
             return reference(loaded, folder)
-        return session(loaded.path).run(None, api.feeds_of(loaded))
+        opened = session(loaded.path)
+        names = [port.name for port in opened.get_outputs()]
+        return dict(zip(names, opened.run(None, api.read_feeds(loaded)), strict=True))
 
     def run(a, b, *arguments, ratio=1.0, noise=0.01, **flags):
         random = np.random.default_rng(0)

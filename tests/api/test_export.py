@@ -148,7 +148,7 @@ def test_the_command_warns_of_random_weights(cli, tmp_path):
 
 def test_a_converter_that_crashes_or_hangs_is_an_error(tmp_path):
     crash = "import os; print('at Mystery', flush=True); os.kill(os.getpid(), 9)"
-    with pytest.raises(RunError, match="crashed with SIGKILL, perhaps for want of memory: at Mys"):
+    with pytest.raises(RunError, match="crashed with SIGKILL, perhaps because memory ran out: at"):
         conversion.run_tool("it", [sys.executable, "-c", crash], tmp_path)
     with pytest.raises(RunError, match="timed out"):
         conversion.run_tool(

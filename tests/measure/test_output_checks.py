@@ -32,6 +32,7 @@ class Calling(torch.nn.Module):
 
 def verdict(expected, actual, function=lambda x: x.topk(2)):
     source = _readers.load(Source.of(Calling(function), (1, 4), {}), run=True)
+    expected, actual = ({f"y{n}": a for n, a in enumerate(side)} for side in (expected, actual))
     checks, warnings = check_outputs("m", source, expected, actual, "float32", Path())
     return [check.passed for check in checks], " ".join(warnings)
 
@@ -81,7 +82,7 @@ def test_ties_excuse_nothing_else(form, scores, actual):
 def test_scores_that_int8_rounded_away_are_not_hidden_by_coordinates(step, passed):
     table = np.column_stack([BOXES, SCORES / 2]).T[None]
     rounded = np.column_stack([BOXES.round(), (SCORES / 2 / step).round() * step]).T
-    assert outputs_check("m", [table], [rounded], "int8").passed is passed
+    assert outputs_check("m", {"y": table}, {"y": rounded}, "int8").passed is passed
 
 
 def test_a_constant_output_is_no_ranking_in_a_model_that_ranks_nothing():
@@ -92,6 +93,12 @@ def test_no_detections_are_no_evidence_unless_the_conversion_has_some():
     passed, warning = verdict([BOXES[:0]], [BOXES[:0]])
     assert passed == [] and "not checked" in warning
     assert verdict([BOXES[:0]], [BOXES])[0] == [False]
+
+
+@pytest.mark.parametrize(("function", "passed"), [(torch.sigmoid, True), (torch.relu, False)])
+def test_only_a_sigmoid_may_round_near_zero(function, passed):
+    mask = np.array([[0, 1, 2, 1]], "float32") * 2**-24
+    assert verdict([mask], [mask[:, ::-1]], function)[0] == [passed]
 
 
 def test_zeros_agree_with_a_warning():

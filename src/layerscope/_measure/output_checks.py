@@ -1,8 +1,8 @@
 """Checks a converted model's outputs against its source's."""
 
 import re
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from layerscope import _readers, _runtimes
 from layerscope._analysis.outputs.comparison import (
-    TOLERANCES,
-    difference,
+    compare_outputs,
+    ignores_input,
     is_blank,
     is_zero,
     outputs_check,
@@ -21,12 +21,12 @@ from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._measure.latency import Measurement
 from layerscope._records import Check, Op, Run, run_title
-from layerscope._request import Array, Loaded, Target
+from layerscope._request import Loaded, Outputs, Target
 from layerscope._sessions.job import Job
 from layerscope._sessions.local import InProcessSession
 from layerscope._sessions.opening import open_session
+from layerscope._sessions.session import Session
 
-_UNSEEN = TOLERANCES["float32"] / 10
 _SELECTS = re.compile(r"(?i)topk|sort|nms|NonMaxSuppression")
 _DRAWS = re.compile(r"(?i)(^|\.)(rand|bernoulli|multinomial|normal_?$|uniform_?$|exponential_)")
 
@@ -40,6 +40,7 @@ _CONSTANT = (
     "The check says little: the model's outputs hardly depend on its input, as often with random "
     "weights, so an error in its early layers would not show. Use trained weights."
 )
+_ZERO = "The check says little: the outputs are all 0, or nearly. Give real data with --input."
 _TIES = (
     "The check is inconclusive: {} of the {} ranked results tie, and runtimes break ties "
     "differently, so only their scores were compared. Trained weights and a real input "
@@ -47,47 +48,55 @@ _TIES = (
 )
 
 
-def reference_outputs(loaded: Loaded, folder: Path) -> list[Array]:
-    """What the model gives on its own runtime, with that runtime's optimisations off."""
+@contextmanager
+def open_reference(loaded: Loaded, folder: Path, timeout: float | None = None) -> Iterator[Session]:
+    """Open the model on its own runtime, with that runtime's optimisations off."""
     progress.step(f"Running {loaded.name} for reference")
     job = _runtimes.prepare(loaded, Target(""), folder).with_options(optimize=False, untimed=True)
-    if not job.live:
-        with open_session(job) as session:
-            return list(session.infer().values())
-    with closing(InProcessSession(job, 0)) as session:  # a child would build other random weights
-        session.open()
-        return list(session.infer().values())
+    if job.live:  # a child process would build other random weights
+        with closing(InProcessSession(job, 0)) as here:
+            here.open()
+            yield here
+    else:
+        with open_session(job, timeout) as session:
+            yield session
+
+
+def reference_outputs(loaded: Loaded, folder: Path) -> Outputs:
+    with open_reference(loaded, folder) as session:
+        return session.infer()
 
 
 def check_conversion(
     job: Job, measured: Measurement, folder: Path
 ) -> tuple[Run, tuple[Check, ...]]:
-    """A converted model never gets a time without a check, or a warning that it had none."""
+    """Check the outputs of a converted model that was timed, or warn that they were not checked."""
     run = measured.run
     if not job.converted or run.error:
         return run, ()
-    actual, precision = measured.outputs and list(measured.outputs.values()), run.precision
+    actual, precision = measured.outputs, run.precision
     try:
         if not actual:
-            actual, precision = _outputs_here(job), job.precision
+            actual, precision = _run_locally(job), job.precision
             run = replace(run, notes=(*run.notes, _CHECKED_HERE))
         expected = reference_outputs(job.loaded, folder)
     except LayerscopeError as error:
         return replace(run, warnings=(*run.warnings, f"{_UNCHECKED}{error}")), ()
-    checks, doubts = check_outputs(run_title(run), job.loaded, expected, actual, precision, folder)
+    title = run_title(run)
+    checks, warnings = check_outputs(title, job.loaded, expected, actual, precision, folder)
     wrong = (
         f"The conversion is wrong, so this time may mislead: {check.message}"
         for check in checks
         if not check.passed
     )
-    return replace(run, warnings=(*run.warnings, *wrong, *doubts)), checks
+    return replace(run, warnings=(*run.warnings, *wrong, *warnings)), checks
 
 
-def _outputs_here(job: Job) -> list[Array]:
+def _run_locally(job: Job) -> Outputs:
     progress.step(f"Checking the conversion of {job.loaded.name}")
     try:
         with open_session(replace(job, target=Target(job.target.runtime))) as session:
-            return list(session.infer().values())
+            return session.infer()
     except LayerscopeError as error:
         raise RunError(
             f"the runner does not give them, and the file did not run on this machine. {error}"
@@ -97,24 +106,29 @@ def _outputs_here(job: Job) -> list[Array]:
 def check_outputs(
     subject: str,
     source: Loaded,
-    expected: Sequence[Array],
-    actual: Sequence[Array],
+    expected: Outputs,
+    actual: Outputs,
     precision: str | None,
     folder: Path,
 ) -> tuple[tuple[Check, ...], tuple[str, ...]]:
-    """The check of a conversion, and a warning where it is inconclusive.
+    """Return the check of a conversion, and a warning where that check is inconclusive.
 
     There is no check where the outputs can say nothing either way.
     """
-    if is_blank(expected) and not difference(expected, actual).mismatch:
+    if is_blank(expected) and not compare_outputs(expected, actual).fault:
         return (), (_BLANK,)
     check = outputs_check(subject, expected, actual, precision)
+    if check.passed and is_zero(expected):
+        return (check,), (_ZERO,)
     if check.passed:
-        blind = is_zero(expected) or _ignores_its_input(source, expected, folder)
-        return (check,), (_CONSTANT,) if blind else ()
-    ops = _operators(source)
+        return (check,), (_CONSTANT,) if _ignores_input(source, expected, folder) else ()
+    ops = _read_operators(source)
     if drawn := next((op.op for op in ops if _draws_a_tensor(op)), None):
         return (), (f"{_UNCHECKED}the model draws random numbers ({drawn}).",)
+    sizes = {op.outputs[0].elements for op in ops if op.attrs.get("function") == "sigmoid"}
+    sigmoids = [name for name, a in expected.items() if a.size in sizes and (a >= 0).all()]
+    if (rounded := outputs_check(subject, expected, actual, precision, sigmoids)).passed:
+        return (rounded,), (_ZERO,)
     if any(_SELECTS.search(op.op) for op in ops) and (rest := drop_ties(expected, actual)):
         partial = outputs_check(subject, rest.expected, rest.actual, precision)
         if partial.passed:
@@ -126,29 +140,23 @@ def check_outputs(
     return (check,), ()
 
 
-def _ignores_its_input(source: Loaded, expected: Sequence[Array], folder: Path) -> bool:
-    """In a deep model with random weights the signal may fade, and leave only the last bias."""
-    if not source.random_weights or source.format != "torch":
-        return False
-    from layerscope._readers.pytorch.live import with_inputs
-
-    arrays = list(_readers.feeds(source).values())
-    others = [np.asarray(2 * np.roll(one, 1)) if one.dtype.kind == "f" else one for one in arrays]
-    if all(map(np.array_equal, arrays, others)):
-        return False
-    with suppress(LayerscopeError):
-        moved = reference_outputs(with_inputs(source, others), folder)
-        change = difference(expected, moved).relative
-        return change is not None and change < _UNSEEN
+def _ignores_input(source: Loaded, expected: Outputs, folder: Path) -> bool:
+    """Try a second input on a model with random weights, in which the signal may fade away."""
+    if source.random_weights and source.format == "torch":
+        feeds = _readers.feeds(source)
+        floats = {name: array for name, array in feeds.items() if array.dtype.kind == "f"}
+        other = feeds | {name: np.asarray(2 * np.roll(array, 1)) for name, array in floats.items()}
+        with suppress(LayerscopeError), open_reference(source, folder) as session:
+            return ignores_input([(feeds, expected), (other, session.infer(other))])
     return False
 
 
-def _operators(source: Loaded) -> Sequence[Op]:
+def _read_operators(source: Loaded) -> Sequence[Op]:
     with suppress(LayerscopeError):
         return _readers.read(source).ops
     return ()
 
 
 def _draws_a_tensor(op: Op) -> bool:
-    """One number is drawn even in eval mode by models that skip layers in training."""
-    return bool(_DRAWS.search(op.op)) and any(one.elements != 1 for one in op.outputs)
+    """Models that skip layers in training draw a single number even in eval mode."""
+    return bool(_DRAWS.search(op.op)) and any(tensor.elements != 1 for tensor in op.outputs)

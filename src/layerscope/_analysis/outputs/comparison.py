@@ -93,14 +93,15 @@ def match_names(expected: Outputs, actual: Outputs) -> Outputs:
     return actual if expected.keys() & actual else dict(zip(names, actual.values(), strict=False))
 
 
-def is_blank(outputs: Outputs | Sequence[Array]) -> bool:
+def is_blank(outputs: Outputs) -> bool:
     """Whether there is no finite value to compare, as from a detector that finds nothing."""
-    arrays = _named(outputs).values()
-    return not any(np.isfinite(a).any() if a.dtype.kind == "f" else a.size for a in arrays)
+    return not any(
+        np.isfinite(a).any() if a.dtype.kind == "f" else a.size for a in outputs.values()
+    )
 
 
-def is_zero(outputs: Outputs | Sequence[Array]) -> bool:
-    return not any(array.dtype.kind in "OSU" or array.any() for array in _named(outputs).values())
+def is_zero(outputs: Outputs) -> bool:
+    return not any(array.dtype.kind in "OSU" or array.any() for array in outputs.values())
 
 
 def ignores_input(calls: Sequence[tuple[Feeds, Outputs]]) -> bool:
@@ -209,13 +210,14 @@ def _score_error(want: Array, got: Array) -> float:
 
 def outputs_check(
     subject: str,
-    expected: Outputs | Sequence[Array],
-    actual: Outputs | Sequence[Array],
+    expected: Outputs,
+    actual: Outputs,
     precision: str | None = None,
+    sigmoids: Collection[str] = (),
 ) -> Check:
     """Compare a converted model's outputs at the tolerance of its precision."""
     tolerance = TOLERANCES.get(precision or "", TOLERANCES["float32"])
-    found = compare_outputs(_named(expected), _named(actual), Policy(tolerance))
+    found = compare_outputs(expected, actual, Policy(tolerance, sigmoids=sigmoids))
     if found.fault:
         message = f"outputs differ: {found.fault}"
         return Check("outputs", subject, False, message, found.max_abs, found.relative)
@@ -228,18 +230,3 @@ def outputs_check(
     if is_zero(expected):
         message += ", but they are all zero, so this says little: use trained weights"
     return Check("outputs", subject, True, message, found.max_abs, found.relative)
-
-
-def _named(outputs: Outputs | Sequence[Array]) -> Outputs:
-    return outputs if isinstance(outputs, Mapping) else {str(n): a for n, a in enumerate(outputs)}
-
-
-def difference(expected: Outputs | Sequence[Array], actual: Outputs | Sequence[Array]) -> "_Worst":
-    found = compare_outputs(_named(expected), _named(actual))
-    return _Worst(found.max_abs, found.relative, found.fault if found.relative is None else None)
-
-
-class _Worst(NamedTuple):
-    max_abs: float | None
-    relative: float | None
-    mismatch: str | None

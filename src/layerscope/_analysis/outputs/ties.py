@@ -4,12 +4,12 @@ A ranking is an output, or one of its first columns, that is sorted along its la
 run through every output whose shape starts like its own.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from layerscope._analysis.outputs.comparison import _named, match_names
+from layerscope._analysis.outputs.comparison import match_names
 from layerscope._request import Array, Outputs
 
 _SCORE_COLUMNS = 8  # a row of a table starts with its box, score and class, in some order
@@ -24,11 +24,8 @@ class Untied(NamedTuple):
     rows: int
 
 
-def drop_ties(
-    expected: Outputs | Sequence[Array], actual: Outputs | Sequence[Array]
-) -> Untied | None:
+def drop_ties(expected: Outputs, actual: Outputs) -> Untied | None:
     """Keep all scores, and the rest of each row whose score does not tie. None without ties."""
-    expected, actual = _named(expected), _named(actual)
     pairs = list(zip(expected.values(), match_names(expected, actual).values(), strict=False))
     rankings = [found for pair in pairs for found in _find_rankings(*pair)]
     # A constant is sorted too, but it is the score only where nothing else can be.
