@@ -1,17 +1,13 @@
 """The last resort for shapes: one run on ONNX Runtime, with a probe on each unknown value.
 
-The run has a process of its own, since made-up inputs can crash a model or keep it going for ever.
+The run has a process of its own, since generated inputs can crash a model or make it hang.
 """
 
-import json
-import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 from onnx import helper
 
@@ -24,29 +20,30 @@ from layerscope._readers.onnx.operators import OPERATORS
 from layerscope._readers.onnx.sequences import SEQUENCE_RULES
 from layerscope._readers.onnx.values import Result, Value
 from layerscope._readers.onnx.walk import Walk
+from layerscope._readers.probes import Observation, run_onnx
 
 MAX_WEIGHT_BYTES = 2 * 10**9
 MAX_ELEMENTS = 2**29
 TIMEOUT_S = 120
-_STEERING_OPERANDS = {"If": 1, "Loop": 2}
+_CONDITION_OPERANDS = {"If": 1, "Loop": 2}
 _RUNTIME_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 
 
 def observe(walk: Walk, binding: ports.Binding) -> dict[str, Result]:
-    """The main graph's unknown shapes, and the values that steer its branches and loops.
+    """Find the main graph's unknown shapes, and the values that decide its branches and loops.
 
-    Empty if the model can't be run.
+    The result is empty if the model can't be run.
     """
-    probes = _probes(walk)
+    probes = _choose_probes(walk)
     if not probes or not _may_run(walk):
         return {}
     progress.step("Running the model once, for the shapes that depend on its data")
     try:
-        answers = _run(_probed(walk.program.model, probes), walk.program.path, binding)
-    except (LayerscopeError, OSError, ValueError, subprocess.SubprocessError):
+        answers = _run(_add_probes(walk.program.model, probes), walk.program.path, binding)
+    except (LayerscopeError, OSError, ValueError):
         return {}
     return {
-        name: Result(tuple(answer["values"]), 0) if by_shape else _result(name, answer)
+        name: _result(name, answer, by_shape)
         for (name, by_shape), answer in zip(probes.items(), answers, strict=True)
     }
 
@@ -60,7 +57,7 @@ def _may_run(walk: Walk) -> bool:
     return sum(extent.length for _, extent in stored) <= MAX_WEIGHT_BYTES
 
 
-def _probes(walk: Walk) -> dict[str, bool]:
+def _choose_probes(walk: Walk) -> dict[str, bool]:
     """For each value wanted, whether its shape is enough, which spares keeping it in memory."""
     probes = {}
     for node in walk.program.main.nodes:
@@ -68,56 +65,44 @@ def _probes(walk: Walk) -> dict[str, bool]:
         for name in filter(None, node.outputs):
             if not walk.scope[name].resolved:
                 probes[name] = plain
-        for name in filter(None, node.inputs[: _STEERING_OPERANDS.get(node.op, 0)]):
+        for name in filter(None, node.inputs[: _CONDITION_OPERANDS.get(node.op, 0)]):
             if walk.scope[name].data is None and walk.scope[name] not in walk.inputs:
                 probes[name] = False
     return probes
 
 
-def _probed(original: onnx.ModelProto, probes: Mapping[str, bool]) -> onnx.ModelProto:
+def _add_probes(original: onnx.ModelProto, probes: Mapping[str, bool]) -> onnx.ModelProto:
     model = onnx.ModelProto()
     model.CopyFrom(original)
     graph = model.graph
     del graph.output[:], graph.value_info[:]
-    for node in graph.node:  # a voice draws its durations, and a count must be repeatable
+    for node in graph.node:  # speech models draw random durations, and counts must repeat
         if node.op_type.startswith("Random") and all(a.name != "seed" for a in node.attribute):
             node.attribute.append(helper.make_attribute("seed", 1.0))
-    for place, (name, by_shape) in enumerate(probes.items()):
+    for index, (name, by_shape) in enumerate(probes.items()):
         if by_shape:
-            graph.node.append(helper.make_node("Shape", [name], [f"__probe{place}__"]))
-        graph.output.add(name=f"__probe{place}__" if by_shape else name)
+            graph.node.append(helper.make_node("Shape", [name], [f"__probe{index}__"]))
+        graph.output.add(name=f"__probe{index}__" if by_shape else name)
     return model
 
 
-def _run(model: onnx.ModelProto, path: Path, binding: ports.Binding) -> list[Any]:
-    with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
-        copy, feeds = Path(folder, "probed.onnx"), Path(folder, "feeds.npz")
-        made = make_feeds(binding).values()
-        np.savez(feeds, *[one.astype(str) if _is_text(one) else one for one in made])
-        write_copy(model, path, copy)
-        # -P keeps this package's own modules from hiding others of the same names.
-        command = [sys.executable, "-P", Path(__file__).with_name("probe.py"), copy, feeds]
-        done = subprocess.run(
-            list(map(str, command)),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=TIMEOUT_S,
-            check=True,
-        )
-    return list(json.loads(done.stdout))
+def _run(model: onnx.ModelProto, path: Path, binding: ports.Binding) -> list[Observation]:
+    from layerscope._base.child import Child
+
+    with (
+        tempfile.TemporaryDirectory(prefix="layerscope-") as folder,
+        closing(Child(TIMEOUT_S, Path(folder))) as child,
+    ):
+        write_copy(model, path, copy := Path(folder, "probed.onnx"))
+        return child.call(run_onnx, str(copy), make_feeds(binding))
 
 
-def _is_text(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind == "O"
-
-
-def _result(name: str, answer: Mapping[str, Any]) -> Result:
-    if "items" in answer:
-        members = [_result(name, item) for item in answer["items"]]
-        items = [Value(f"{name}[{n}]", one.shape, one.dtype) for n, one in enumerate(members)]
+def _result(name: str, seen: Observation, by_shape: bool = False) -> Result:
+    if by_shape and seen.values is not None:
+        return Result(tuple(seen.values.tolist()), 0)
+    if seen.items is not None:
+        members = [_result(name, item) for item in seen.items]
+        items = [Value(f"{name}[{n}]", m.shape, m.dtype) for n, m in enumerate(members)]
         return Result(None, 0, items=tuple(items))
-    if "shape" not in answer:
-        return Result(None, 0)
-    shape, dtype = tuple(answer["shape"]), np.dtype(answer["dtype"])
-    data = None if answer["values"] is None else np.array(answer["values"], dtype).reshape(shape)
-    return Result(shape, helper.np_dtype_to_tensor_dtype(dtype), data)
+    dtype = 0 if seen.dtype is None else helper.np_dtype_to_tensor_dtype(seen.dtype)
+    return Result(seen.shape, dtype, seen.values)

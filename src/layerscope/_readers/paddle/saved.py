@@ -1,7 +1,6 @@
 """A saved inference model, PIR or legacy. Nothing here needs Paddle."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
@@ -20,7 +19,7 @@ from layerscope._readers.paddle.parameters import Extent
 from layerscope._readers.paddle.ports import bind
 from layerscope._readers.paddle.program import Program, variables
 from layerscope._readers.paddle.walk import Walk
-from layerscope._records import Graph, Module, Op, Weight, storage_bytes
+from layerscope._records import Graph, Module, Op, Weight, main_precision, storage_bytes
 from layerscope._request import Array, InputSpec, Loaded, Port, Source, make_array
 from layerscope._request.binding import make_feeds, require_sizes
 
@@ -94,10 +93,9 @@ def _array(spec: InputSpec, seed: int = 0) -> Array:
 def precision(loaded: Loaded) -> str:
     """The dtype of most of the weights."""
     assert loaded.path
-    program, elements = _read_program(loaded.path), Counter[str]()
-    for dims, dtype in map(program.declared.__getitem__, parameters.saved_names(program)):
-        elements[dtype or "float32"] += prod(dims or ())
-    return max(elements, key=elements.__getitem__, default="float32")
+    program = _read_program(loaded.path)
+    weights = map(program.declared.__getitem__, parameters.saved_names(program))
+    return main_precision((dtype, prod(dims or ())) for dims, dtype in weights)
 
 
 def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
