@@ -1,4 +1,4 @@
-"""Keeps conversions by content. A stale hit would be a wrong number, so any doubt is a miss."""
+"""Caches conversions by content. A stale result would be wrong, so any doubt is a miss."""
 
 import hashlib
 import importlib.metadata
@@ -24,22 +24,22 @@ _MANIFEST = "manifest.json"
 
 
 def build_cached(
-    parts: Sequence[Any], folder: Path, build: Callable[[Path], Metadata]
+    parts: Sequence[object], folder: Path, build: Callable[[Path], Metadata]
 ) -> tuple[Path, Metadata]:
-    """A new folder in `folder` with the files that `build` writes, and the JSON that it returns.
+    """Return a new folder in `folder` with the files that `build` writes, and the JSON it returns.
 
     `parts` is all that the result depends on. A path among them stands for the file's content.
     A cache that can't be read or written costs only time.
     """
     key = key_of(parts)
-    made = Path(tempfile.mkdtemp(dir=folder))
+    result = Path(tempfile.mkdtemp(dir=folder))
     with suppress(OSError, ValueError, KeyError, TypeError, LayerscopeError):
-        return made, _restore(cache_folder("conversions") / key, made)
-    made = Path(tempfile.mkdtemp(dir=folder))
-    facts: Metadata = json.loads(json.dumps(build(made)))
+        return result, _restore(cache_folder("conversions") / key, result)
+    result = Path(tempfile.mkdtemp(dir=folder))
+    facts: Metadata = json.loads(json.dumps(build(result)))
     with suppress(OSError, LayerscopeError):
-        _store(made, facts, cache_folder("conversions") / key)
-    return made, facts
+        _store(result, facts, cache_folder("conversions") / key)
+    return result, facts
 
 
 def versions(*packages: str) -> dict[str, str | None]:
@@ -50,16 +50,16 @@ def versions(*packages: str) -> dict[str, str | None]:
     return found
 
 
-def key_of(value: Any) -> str:
+def key_of(value: object) -> str:
     digest = hashlib.sha256()
-    for piece in _pieces(value):
+    for piece in _encode(value):
         digest.update(f"{len(piece)}:".encode())
         digest.update(piece)
     return digest.hexdigest()[:40]
 
 
-def _pieces(value: Any) -> Iterator[bytes]:
-    """What can't be told by its content gets random bytes, and so never matches."""
+def _encode(value: object) -> Iterator[bytes]:
+    """Yield a value's bytes. A value of an unknown type gets random bytes, and never matches."""
     if value is None or isinstance(value, str | int | float):
         yield repr(value).encode()
     elif isinstance(value, Path):
@@ -68,11 +68,11 @@ def _pieces(value: Any) -> Iterator[bytes]:
         yield f"{value.dtype}{value.shape}".encode()
         yield value.tobytes()
     elif isinstance(value, Mapping):
-        yield from _pieces(list(value.items()))
+        yield from _encode(list(value.items()))
     elif isinstance(value, list | tuple):
         yield f"[{len(value)}]".encode()
         for item in value:
-            yield from _pieces(item)
+            yield from _encode(item)
     else:
         yield os.urandom(16)
 
@@ -82,21 +82,21 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _restore(entry: Path, made: Path) -> Metadata:
+def _restore(entry: Path, result: Path) -> Metadata:
     manifest = json.loads((entry / _MANIFEST).read_bytes())
     for name, digest in manifest["files"].items():
-        shutil.copyfile(entry / name, made / name)
-        if _file_digest(made / name) != digest:
+        shutil.copyfile(entry / name, result / name)
+        if _file_digest(result / name) != digest:
             raise ValueError(f"{name} is damaged")
     os.utime(entry)
     return dict(manifest["facts"])
 
 
-def _store(made: Path, facts: Metadata, entry: Path) -> None:
-    if _size(made) > MAX_BYTES:
+def _store(result: Path, facts: Metadata, entry: Path) -> None:
+    if _size(result) > MAX_BYTES:
         return
     with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as staging:
-        staged = Path(shutil.copytree(made, Path(staging, "entry")))
+        staged = Path(shutil.copytree(result, Path(staging, "entry")))
         files = {file.name: _file_digest(file) for file in staged.iterdir()}
         (staged / _MANIFEST).write_text(json.dumps({"files": files, "facts": facts}))
         shutil.rmtree(entry, ignore_errors=True)
@@ -107,7 +107,7 @@ def _store(made: Path, facts: Metadata, entry: Path) -> None:
 
 def _trim(cache: Path) -> None:
     kept = 0
-    for entry in sorted(cache.iterdir(), key=lambda one: -one.stat().st_mtime_ns):
+    for entry in sorted(cache.iterdir(), key=lambda entry: -entry.stat().st_mtime_ns):
         kept += _size(entry)
         if kept > MAX_BYTES:
             shutil.rmtree(entry, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""A PyTorch model as a graph for a converter: TorchScript or torch.export, and its content."""
+"""Captures a PyTorch model for a converter, as TorchScript or with torch.export."""
 
 import copy
 import warnings
@@ -7,6 +7,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.nn import Module
 
 from layerscope import _readers
 from layerscope._readers.pytorch import nested
@@ -22,14 +25,14 @@ _FROZEN_BRANCHES = (
 )
 
 
-class Flat(torch.nn.Module):  # type: ignore[misc]
+class Flat(Module):  # type: ignore[misc]
     """Takes the model's feeds as positional tensors, and gives a tensor or a tuple of them.
 
     With `half` the model computes in float16, between inputs and outputs that stay float32.
     With `copies` it gets copies of the inputs, since it writes to them.
     """
 
-    def __init__(self, model: Any, call: Any, half: bool = False, copies: bool = False) -> None:
+    def __init__(self, model: Module, call: Any, half: bool = False, copies: bool = False) -> None:
         super().__init__()
         self.model = copy.deepcopy(model).half() if half else model
         self.training = False
@@ -39,18 +42,18 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
     def is_plain(self) -> bool:
         """Whether the model itself can be called with the feeds."""
         args, kwargs = self.call
-        direct = all(torch.is_tensor(one) and one.dtype != torch.bfloat16 for one in args)
+        direct = all(torch.is_tensor(item) and item.dtype != torch.bfloat16 for item in args)
         return direct and not (kwargs or self._half or self.copies)
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: Tensor) -> object:
         given = iter(inputs)
         args, kwargs = nested.map_tensors(lambda like: self._input(next(given), like), self.call)
         results = flatten(self.model(*args, **kwargs), torch.is_tensor)
         narrow = (torch.bfloat16, torch.float16) if self._half else (torch.bfloat16,)
-        results = [one.float() if one.dtype in narrow else one for one in results]
+        results = [item.float() if item.dtype in narrow else item for item in results]
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _input(self, tensor: Any, like: Any) -> Any:
+    def _input(self, tensor: Tensor, like: Tensor) -> Tensor:
         dtype = torch.float16 if self._half and like.is_floating_point() else like.dtype
         if tensor.dtype != dtype:
             return tensor.to(dtype)
@@ -58,8 +61,8 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 
 
 @contextmanager
-def flat_call(loaded: Loaded, half: bool = False) -> Iterator[tuple[Flat, tuple[Any, ...]]]:
-    """The model on the CPU with its inputs. The user's module is afterwards as it was."""
+def flat_call(loaded: Loaded, half: bool = False) -> Iterator[tuple[Flat, tuple[Tensor, ...]]]:
+    """Yield the model on the CPU with its inputs, and restore the user's module afterwards."""
     inputs = tensors(_readers.feeds(loaded))
     with inference(loaded) as live, torch.no_grad():
         torch.backends.mha.set_fastpath_enabled(False)  # no converter knows its fused operators
@@ -68,47 +71,47 @@ def flat_call(loaded: Loaded, half: bool = False) -> Iterator[tuple[Flat, tuple[
         yield Flat(module, (args, kwargs), half, copies), inputs
 
 
-def _writes_inputs(flat: Flat, inputs: Sequence[Any]) -> bool:
-    """A file that did so too would run on other values each time."""
+def _writes_inputs(flat: Flat, inputs: Sequence[Tensor]) -> bool:
+    """Return whether the model changes its inputs, which a converted file must not do."""
     given = [tensor.clone() for tensor in inputs]
     with preserve_state(flat.model):
         flat(*given)
     return not all(map(torch.equal, given, inputs))
 
 
-def tensors(feeds: Mapping[str, Array]) -> tuple[Any, ...]:
+def tensors(feeds: Mapping[str, Array]) -> tuple[Tensor, ...]:
     return tuple(torch.from_numpy(array.copy()) for array in feeds.values())
 
 
-def trace_module(flat: Flat, inputs: Sequence[Any]) -> tuple[Any, tuple[str, ...]]:
-    """The trace, and a warning if it may hold for this input only."""
+def trace_module(flat: Flat, inputs: Sequence[Tensor]) -> tuple[Module, tuple[str, ...]]:
+    """Return the trace, and a warning if it may be right for this input only."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", torch.jit.TracerWarning)
         module = torch.jit.trace(flat, tuple(inputs), check_trace=False, strict=False)
-    if not any("Converting a tensor to a" in str(one.message) for one in caught):
+    if not any("Converting a tensor to a" in str(item.message) for item in caught):
         return module, ()
     return module, frozen_branches(flat, inputs)
 
 
-def frozen_branches(flat: Flat, inputs: Sequence[Any]) -> tuple[str, ...]:
-    """A warning if the model reads values. The tracer's own are also of shapes, which are fixed."""
+def frozen_branches(flat: Flat, inputs: Sequence[Tensor]) -> tuple[str, ...]:
+    """Return a warning if the model reads values. The tracer also warns of shapes, too often."""
 
-    class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    class ValueMonitor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         seen = False
 
         def __torch_function__(
-            self, function: Any, _: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
+            self, function: Any, _: object, args: Any = (), kwargs: Any = None
+        ) -> object:
             names = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
             self.seen |= getattr(function, "__name__", "") in names
             return function(*args, **kwargs or {})
 
-    with Watch() as watch:
+    with ValueMonitor() as monitor:
         flat(*inputs)
-    return (_FROZEN_BRANCHES,) if watch.seen else ()
+    return (_FROZEN_BRANCHES,) if monitor.seen else ()
 
 
-def script_module(flat: Flat, inputs: Sequence[Any]) -> tuple[Any, tuple[str, ...]]:
+def script_module(flat: Flat, inputs: Sequence[Tensor]) -> tuple[Module, tuple[str, ...]]:
     """Scripting keeps the model's branches, so tracing is only for what it can't compile.
 
     A model that takes plain tensors keeps its own signature and the form of its outputs.
@@ -122,7 +125,7 @@ def script_module(flat: Flat, inputs: Sequence[Any]) -> tuple[Any, tuple[str, ..
     return trace_module(flat, inputs)
 
 
-def export_program(flat: Flat, inputs: Sequence[Any]) -> Any:
+def export_program(flat: Flat, inputs: Sequence[Tensor]) -> ExportedProgram:
     if isinstance(flat.model, torch.jit.ScriptModule):
         from torch._export.converter import TS2EPConverter
 
@@ -132,8 +135,8 @@ def export_program(flat: Flat, inputs: Sequence[Any]) -> Any:
     return torch.export.export(flat.model if bare else flat, tuple(inputs), strict=False)
 
 
-def script_content(module: Any) -> Any:
-    """Freezing inlines every call and attribute, so the code and its constants say it all."""
+def script_content(module: Module) -> object:
+    """Return a script's cache key. Freezing inlines it, so its code and constants are enough."""
     try:
         frozen = torch.jit.freeze(module, optimize_numerics=False)
         code, constants = frozen.code_with_constants
@@ -143,12 +146,14 @@ def script_content(module: Any) -> Any:
     return module if has_state else [code, _contents(constants.const_mapping)]
 
 
-def program_content(program: Any) -> Any:
-    """The graphs with the module of each operator, and every weight and constant."""
-    graphs = [one for one in program.graph_module.modules() if hasattr(one, "graph")]
-    stacks = [node.meta.get("nn_module_stack") or {} for one in graphs for node in one.graph.nodes]
+def program_content(program: ExportedProgram) -> object:
+    """Return a program's cache key: its graphs, module paths, weights and constants."""
+    graphs = [item for item in program.graph_module.modules() if hasattr(item, "graph")]
+    stacks = [
+        node.meta.get("nn_module_stack") or {} for item in graphs for node in item.graph.nodes
+    ]
     return [
-        [one.code for one in graphs],
+        [item.code for item in graphs],
         [[str(path) for path, _ in stack.values()] for stack in stacks],
         [[spec.arg.name, spec.target] for spec in program.graph_signature.input_specs],
         _contents(program.state_dict),
@@ -156,11 +161,11 @@ def program_content(program: Any) -> Any:
     ]
 
 
-def _contents(values: Mapping[str, Any]) -> dict[str, Any]:
+def _contents(values: Mapping[str, Tensor]) -> dict[str, object]:
     return {name: _content(value) for name, value in values.items()}
 
 
-def _content(value: Any) -> Any:
+def _content(value: Tensor) -> object:
     plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
     if not plain or value.is_quantized:
         return value
@@ -168,5 +173,5 @@ def _content(value: Any) -> Any:
     return [str(value.dtype), list(value.shape), list(value.stride()), data]
 
 
-def input_types(inputs: Sequence[Any]) -> list[Any]:
+def input_types(inputs: Sequence[Tensor]) -> list[object]:
     return [[str(tensor.dtype), list(tensor.shape)] for tensor in inputs]

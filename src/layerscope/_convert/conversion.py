@@ -1,4 +1,4 @@
-"""What all converters share: keeping them quiet, running them apart, and words for failure."""
+"""What all converters share: running outside tools, calibration data and error messages."""
 
 import json
 import os
@@ -8,16 +8,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from io import StringIO
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from layerscope import _readers
 from layerscope._base.errors import LayerscopeError, RunError, describe
 from layerscope._base.processes import describe_exit
+from layerscope._base.silence import silence
 from layerscope._request import Array, InputSpec, Loaded, Target, make_array
 from layerscope._request.calibration import calibration_feeds
 
@@ -33,27 +32,10 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 @contextmanager
-def silenced() -> Iterator[None]:
-    """Drop whatever the block prints, from Python, native code or a child process."""
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
-    with ExitStack() as stack:
-        nowhere = stack.enter_context(open(os.devnull, "wb"))
-        for descriptor in (1, 2):
-            saved = os.dup(descriptor)
-            stack.callback(os.close, saved)
-            stack.callback(os.dup2, saved, descriptor)
-            os.dup2(nowhere.fileno(), descriptor)
-        stack.enter_context(redirect_stdout(StringIO()))
-        stack.enter_context(redirect_stderr(StringIO()))
-        yield
-
-
-@contextmanager
 def converting(loaded: Loaded, runtime: str) -> Iterator[None]:
-    """A converter's failure in the block becomes a RunError, and its chatter is dropped."""
+    """Silence a converter in the block, and turn its failure into a RunError."""
     try:
-        with silenced():
+        with silence(native=True):
             yield
     except Exception as error:
         if isinstance(error, LayerscopeError) and not isinstance(error, ConverterError):
@@ -61,32 +43,31 @@ def converting(loaded: Loaded, runtime: str) -> Iterator[None]:
         if _readers.can_read(loaded):
             _readers.read(loaded)  # a call that the model itself rejects is bad input, and says so
         raise RunError(
-            f"Can't convert {loaded.name} for {runtime}: {_cause(error).rstrip('.')}. "
+            f"Can't convert {loaded.name} for {runtime}: {_describe_cause(error).rstrip('.')}. "
             "Change that part of the model, or use another --runtime."
         ) from error
 
 
 class ConverterError(RunError):
-    """The cause alone; `converting` adds the model and the remedy."""
+    """Holds only the cause. `converting` adds the model and the remedy."""
 
 
 def unsupported(operators: Sequence[str]) -> ConverterError:
     return ConverterError(f"it has no operator for {', '.join(dict.fromkeys(operators))}")
 
 
-def _cause(error: BaseException) -> str:
+def _describe_cause(error: BaseException) -> str:
     while error.__cause__ and not isinstance(error, ConverterError):
         error = error.__cause__
     if "DataDependent" in type(error).__name__:
         return "it branches on the values in a tensor, which torch.export can't follow"
     # What follows is advice for callers of the converter.
-    return re.split(r' \(https?://|"? There are a few things| For more info', describe(error, 500))[
-        0
-    ]
+    advice = r' \(https?://|"? There are a few things| For more info'
+    return re.split(advice, describe(error, 500))[0]
 
 
 def run_tool(name: str, command: Sequence[str], folder: Path, timeout: float = TIMEOUT_S) -> str:
-    """Runs a program with `folder` for its litter, and returns all that it printed."""
+    """Run a program with `folder` for its temporary files, and return all that it printed."""
     with tempfile.TemporaryFile() as log:
         try:
             status = subprocess.run(
@@ -114,7 +95,7 @@ def run_tool(name: str, command: Sequence[str], folder: Path, timeout: float = T
 
 
 def error_tail(text: str) -> str:
-    """The end of a log, from its last exception if it has one: that is what names the cause."""
+    """Return the end of a log, starting at its last exception if it has one."""
     errors = list(re.finditer(r"^(?:E )?[\w.]*(?:Error|Exception): ", text, re.MULTILINE))
     if errors:
         return " ".join(text[errors[-1].start() :].split())[:500]
@@ -122,7 +103,11 @@ def error_tail(text: str) -> str:
 
 
 def run_script(
-    script: str, request: Mapping[str, Any], folder: Path, python: str, timeout: float = TIMEOUT_S
+    script: str,
+    request: Mapping[str, object],
+    folder: Path,
+    python: str,
+    timeout: float = TIMEOUT_S,
 ) -> str:
     """Runs a file of `scripts` to its end, and returns what it printed."""
     (folder / "request.json").write_text(json.dumps(request, default=os.path.abspath))
@@ -134,8 +119,8 @@ def run_script(
     return log
 
 
-def identify_install(python: str, package: str, folder: Path) -> Any:
-    """What tells this install of a package from any other, or None if `python` lacks it."""
+def identify_install(python: str, package: str, folder: Path) -> object:
+    """Return what identifies this install of a package, or None if `python` lacks it."""
     work = Path(tempfile.mkdtemp(dir=folder))
     try:
         run_script("find_package", {"package": package}, work, python)
@@ -147,7 +132,7 @@ def identify_install(python: str, package: str, folder: Path) -> Any:
 
 
 def find_interpreter(python: str | None) -> str:
-    """An absolute path that is not resolved, since a virtual environment's is a link."""
+    """Return an absolute path. Links are kept, as a virtual environment's Python is a link."""
     found = shutil.which(os.path.expanduser(python)) if python else sys.executable
     if not found:
         raise LayerscopeError(
@@ -160,20 +145,20 @@ def find_interpreter(python: str | None) -> str:
 def calibration_samples(
     target: Target, feeds: Mapping[str, Array]
 ) -> tuple[list[dict[str, Array]], tuple[str, ...]]:
-    """The batches that --int8 is calibrated on, and a warning if they had to be made up."""
+    """Return the batches for --int8 calibration, and a warning if they are random."""
     if not target.int8:
         return [], ()
     if target.calibration:
         return calibration_feeds(target.calibration, feeds), ()
     batches = [
-        {name: _another(feeds[name], 100 * number + place) for place, name in enumerate(feeds)}
+        {name: _random_like(feeds[name], 100 * number + index) for index, name in enumerate(feeds)}
         for number in range(1, RANDOM_SAMPLES)
     ]
     return [dict(feeds), *batches], (_RANDOM_CALIBRATION,)
 
 
-def _another(array: Array, seed: int) -> Array:
-    """Random values on the scale of `array`. Other integers might not be valid indices."""
+def _random_like(array: Array, seed: int) -> Array:
+    """Return random floats on the scale of `array`. Integers stay, as they may be indices."""
     if array.dtype.kind != "f" or not array.size:
         return array
     noise = make_array(InputSpec(array.shape), seed=seed) * array.std() + array.mean()

@@ -1,16 +1,15 @@
-"""An ONNX file of any model that has or can be given one."""
+"""Exports a PyTorch model to ONNX, and lowers an ONNX model's precision."""
 
 import inspect
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from layerscope import _readers
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError, describe, require
-from layerscope._convert.conversion import silenced
+from layerscope._base.silence import silence
 from layerscope._onnx.file import read_structure
 from layerscope._readers.formats import FORMATS
 from layerscope._request import Array, Loaded, Source, parse_inputs
@@ -21,7 +20,7 @@ TRACED_OPSET = 17
 
 
 def as_onnx(loaded: Loaded, folder: Path, opset: int | None = None) -> Loaded:
-    """The model itself if it is ONNX; else its export into `folder`, bound to the same inputs."""
+    """Return the model if it is ONNX, or else its export in `folder`, with the same inputs."""
     if loaded.format == "onnx":
         return loaded
     if FORMATS[loaded.format].reader != "pytorch" or loaded.module is None:
@@ -31,7 +30,7 @@ def as_onnx(loaded: Loaded, folder: Path, opset: int | None = None) -> Loaded:
         )
     progress.step(f"Exporting {loaded.name} to ONNX")
     path = Path(tempfile.mkdtemp(dir=folder), "model.onnx")
-    loaded = _in_signature_order(loaded)
+    loaded = _sort_keywords(loaded)
     feeds = _readers.feeds(loaded)
     warnings = _export(loaded, path, list(feeds), opset)
     kept = {port.name for port in read_structure(path).graph.input}
@@ -45,7 +44,7 @@ def as_onnx(loaded: Loaded, folder: Path, opset: int | None = None) -> Loaded:
 def lower_precision(
     model: Loaded, folder: Path, int8: bool, samples: Sequence[Mapping[str, Array]]
 ) -> Loaded:
-    """A copy of an ONNX model in int8, or else float16. With no `samples`, int8 is dynamic."""
+    """Return an int8 or float16 copy of an ONNX model. With no `samples`, int8 is dynamic."""
     from layerscope._onnx.precision import convert_precision
 
     assert model.path
@@ -56,7 +55,7 @@ def lower_precision(
 
 
 def _export(loaded: Loaded, path: Path, names: Sequence[str], opset: int | None) -> tuple[str, ...]:
-    """torch.export is tried first. Tracing also takes scripts, detectors and value-led branches."""
+    """Export with torch.export, or else by tracing, which also takes scripts and detectors."""
     require("onnxscript", "torch")
     import torch
 
@@ -67,7 +66,7 @@ def _export(loaded: Loaded, path: Path, names: Sequence[str], opset: int | None)
     scripted = isinstance(loaded.module, torch.jit.ScriptModule)
     errors = []
     for dynamo in (False,) if scripted else (True, False):
-        with inference(loaded) as (module, *call), silenced():
+        with inference(loaded) as (module, *call), silence(native=True):
             args, kwargs = nested.map_tensors(
                 torch.clone, call
             )  # a tensor given twice is two inputs
@@ -99,15 +98,15 @@ def _export(loaded: Loaded, path: Path, names: Sequence[str], opset: int | None)
     ) from errors[0]
 
 
-def _as_tuple(module: Any, inputs: Any, outputs: Any) -> Any:
-    """A forward hook. Exporters reject caches, dataclasses and None among the outputs."""
+def _as_tuple(module: object, inputs: object, outputs: object) -> tuple[object, ...]:
+    """Flatten the outputs, in a hook. Exporters reject caches, dataclasses and None."""
     import torch
 
     return tuple(flatten(outputs, torch.is_tensor))
 
 
-def _in_signature_order(loaded: Loaded) -> Loaded:
-    """The tracing exporter orders keyword inputs by the signature, whatever the call's order."""
+def _sort_keywords(loaded: Loaded) -> Loaded:
+    """Put keyword inputs in the order of the signature, as the tracing exporter does."""
     if len(loaded.kwargs) < 2 or not inspect.ismethod(loaded.module.forward):
         return loaded
     declared = [

@@ -1,14 +1,13 @@
 """Leaves a layer, and Paddle itself, as they were found."""
 
-import io
-import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import paddle
 
 from layerscope._base.errors import LayerscopeError
+from layerscope._base.silence import silence
 
 
 @contextmanager
@@ -23,9 +22,7 @@ def evaluating(layer: paddle.nn.Layer, *, train: bool = False) -> Iterator[None]
             "Call paddle.disable_static() first, or give a saved inference model."
         )
     with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(silence())
         stack.callback(paddle.set_rng_state, paddle.get_rng_state())
         translator = paddle.jit.dy2static.program_translator.ProgramTranslator()
         stack.callback(translator.enable, translator.enable_to_static)

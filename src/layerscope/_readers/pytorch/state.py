@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from layerscope._base.silence import silence
 from layerscope._readers.pytorch import internals, nested
 
 MAX_COPIED_BYTES = 2**30
@@ -95,9 +94,6 @@ def reseed() -> None:
     random.seed(0)
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed(0)
-
-
-quiet = silence
 
 
 def _snapshot_attributes(modules: Sequence[nn.Module]) -> Callable[[], None]:
