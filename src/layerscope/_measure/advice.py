@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from layerscope._analysis.chips import Chip, as_precision, find_chip, lookup_chip, parse_precision
 from layerscope._analysis.findings import RunContext, collect_findings
@@ -23,14 +24,15 @@ from layerscope._analysis.roofline import (
     count_work,
     raise_peaks_to_run,
 )
-from layerscope._api.report import Report
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._logs import find_tool_traits
-from layerscope._records import Finding, Graph, Roofline, Run, Traits
+from layerscope._records import Finding, Graph, ReportData, Roofline, Run, Traits
 from layerscope._request import Loaded, Source, Target
 from layerscope._runtimes import RUNTIMES
+
+AnyReport = TypeVar("AnyReport", bound=ReportData)
 
 
 def find_traits(runtime: str) -> Traits:
@@ -45,7 +47,7 @@ def parse_chip(chip: PathLike | None, precision: str | None) -> Chip | None:
 
 
 def add_findings(
-    report: Report,
+    report: AnyReport,
     *,
     graph: Graph | None = None,
     loaded: Loaded | None = None,
@@ -53,7 +55,7 @@ def add_findings(
     precision: str | None = None,
     macs: int | None = None,
     target: Target | None = None,
-) -> Report:
+) -> AnyReport:
     """Add rooflines, findings and verdicts to a report. `graph` is that of its first model.
 
     `macs` stands in for a graph. `target` is where the runs were made, for measuring its peaks.
@@ -168,8 +170,8 @@ def _add_measured_roofline(run: Run, target: Target | None, work: Work) -> Run:
 
 
 def _add_untimed_findings(
-    report: Report, graph: Graph, chip: Chip, precision: str | None, optimize: str | None
-) -> Report:
+    report: AnyReport, graph: Graph, chip: Chip, precision: str | None, optimize: str | None
+) -> AnyReport:
     """Add the bound and the findings of a model that has not run on the chip."""
     chosen, notes = _rate_precision(chip, precision or weights_precision(graph))
     if precision is None and chip.flops_per_s and chosen not in chip.flops_per_s:
