@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -156,3 +157,33 @@ def test_without_a_model_nothing_heavy_is_imported(log):
     )
     done = subprocess.run([sys.executable, "-c", code, log], capture_output=True, text=True)
     assert done.stdout == "set()\n"
+
+
+def test_the_log_s_batch_multiplies_the_macs(tmp_path):
+    import onnx.parser
+
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[N,64] x, float[64,32] w) => (float[N,32] y) { y = MatMul(x, w) }""")
+    model.graph.initializer.append(onnx.helper.make_tensor("w", 1, (64, 32), [1] * 2048))
+    del model.graph.input[1]
+    (tmp_path / "log").write_text("Batch: 16\nGPU Compute Time: min = 1 ms, mean = 2 ms\n")
+    for given in ({"model": model}, {"macs": 64 * 32}):
+        report = layerscope.explain(tmp_path / "log", chip="orin-nano", precision="int8", **given)
+        assert report.runs[0].roofline.macs == 16 * 64 * 32
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("OpType CallNumber\nConvExSwish 40 0 0 9000 9000 100.00%\n", "40 convolutions"),
+        ("Name  Self CPU  # of Calls\naten::mish  9.000ms  72\n", "72 layers"),
+    ],
+)
+def test_a_finding_counts_the_calls_of_a_summary(tmp_path, text, phrase):
+    (tmp_path / "log").write_text(text)
+    assert phrase in layerscope.explain(tmp_path / "log").findings[0].message
+
+
+def test_llama_bench_s_rates_are_shown(tmp_path):
+    (tmp_path / "log").write_text("| model | test | t/s |\n| small | tg128 | 41.50 ± 0.10 |\n")
+    assert re.search(r"Tokens/s[\s\S]*128 +41\.5", str(layerscope.explain(tmp_path / "log")))

@@ -1,7 +1,7 @@
 """The sample logs, and the forms in which people bring them.
 
-The OpenVINO, ExecuTorch Inspector and ONNX Runtime trace samples are the real tools' output for
-tiny models. The others are written in each tool's layout, with round figures.
+The OpenVINO, ExecuTorch Inspector, ONNX Runtime trace, torch.profiler and Vela samples are the
+real tools' output for tiny models. The others are written in each tool's layout.
 """
 
 import html

@@ -76,8 +76,10 @@ def test_a_damaged_row_is_read_or_warned_of(name):
         assert not is_silent_loss(clean, attempt(damaged)), damaged[max(0, at - 60) : at + 20]
 
 
-# ncnn's layers have no total, count or numbering, and a trace is a bare list of events.
-CHECKABLE = [name for name in NAMES if name not in ("ncnn_layers.log", "onnxruntime_trace.json")]
+# ncnn's layers have no total, count or numbering, and a trace is a bare list of events. Vela's
+# rows for the CPU have no share in its total, and TFLite Micro's total has some overhead.
+UNCHECKABLE = ("ncnn_layers", "onnxruntime_trace", "vela", "tflite_micro")
+CHECKABLE = [name for name in NAMES if not name.startswith(UNCHECKABLE)]
 
 
 @pytest.mark.parametrize("name", CHECKABLE)

@@ -230,7 +230,9 @@ def test_mnn():
     assert "not credible" in on_gpu.notes[0]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("trtexec")])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if name.startswith(("trtexec_n", "trtexec_p"))]
+)
 def test_trtexec_rows(name):
     assert rows(one_run(name), "time_us", "kind", "function", "inserted") == [
         (50, "copy", None, True),

@@ -15,6 +15,12 @@ def logs(shared):
     return [(entry, read_log(shared / "logs" / entry["path"])) for entry in index]
 
 
+@pytest.fixture(scope="module")
+def more_logs(shared):
+    index = json.loads((shared / "more-logs/index.json").read_text(encoding="utf-8"))
+    return [(entry, read_log(shared / "more-logs" / entry["path"])) for entry in index]
+
+
 def figures(runs):
     """What the index may state, under its keys."""
     run, by_op = runs[0], Counter()
@@ -53,6 +59,37 @@ def test_every_log_matches_the_index(logs):
             )
             if expected is not None and found != close:
                 wrong.append((entry["path"], key, expected, found))
+    assert wrong == []
+
+
+def test_every_further_log_matches_its_index(more_logs):
+    """Where a page has several runs, this index describes the last one that has rows."""
+    wrong = []
+    for entry, runs in more_logs:
+        run = max(reversed(runs), key=lambda run: bool(run.kernels or run.op_totals))
+        speeds = filter(None, (run.generation for run in runs))
+        found = figures([run]) | {
+            "runs": len(runs),
+            "run_means_us": [run.reported_total_us for run in runs],
+            "summary_rows": len(run.op_totals),
+            "summary_sum_us": sum(total.time_us for total in run.op_totals),
+            "first_run_summary_sum_us": sum(total.time_us for total in runs[0].op_totals),
+            "silu_convolutions": run.op_totals and run.op_totals[0].count,
+            "samples": len(run.samples_us),
+            "compute_median_us": run.latency_us.median,
+            "macs": sum(kernel.macs or 0 for kernel in run.kernels),
+            "tokens_per_s": {
+                f"pp{s.prompt_tokens}" if s.prompt_tokens else f"tg{s.new_tokens}": s.tokens_per_s
+                for s in speeds
+            },
+        }
+        assert any(run.partial for run in runs) != entry["complete"], entry["path"]
+        for key, expected in entry["expected"].items():
+            if key == "accelerator_us":
+                assert f"({expected:,} µs)" in run.notes[0]
+            elif expected is not None and key not in ("events", "printed_rows"):
+                close = expected if isinstance(expected, str) else pytest.approx(expected, rel=1e-5)
+                wrong += [(entry["path"], key, found[key])] * (found[key] != close)
     assert wrong == []
 
 

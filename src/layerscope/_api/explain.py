@@ -1,5 +1,6 @@
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Unpack
 
@@ -26,6 +27,7 @@ def explain(
     chip: PathLike | None = None,
     precision: str | None = None,
     macs: int | float | str | None = None,
+    time_unit: str | None = None,
     top: int | None = None,
     **options: Unpack[ModelOptions],
 ) -> Report:
@@ -33,7 +35,8 @@ def explain(
 
     `log` is a path, or "-" for standard input. `model` and `input` are as for `summary`; they
     match the rows to layers. `chip`, `precision` and `macs` (64e9 or "64G") supply what the log
-    lacks for the fastest possible time. `top` is how many of the slowest kernels are printed.
+    lacks for the fastest possible time; `macs` are those of one sample. `time_unit` is for a plain
+    table that states none. `top` is how many of the slowest kernels are printed.
     """
     view = check_view(View(top=top), timed=True)
     peaks, total_macs = parse_chip(chip, precision), _parse_macs(macs)
@@ -42,12 +45,10 @@ def explain(
     source = Source.of(model, input, options)
     if model is None and (source.inputs or any(options.values())):
         raise LayerscopeError("The inputs and the model's options are for --model. Add that flag.")
-    report = Report("explain", runs=read_log(log), view=view)
-    if total_macs and (names := len({run.model for run in report.runs})) > 1:
-        raise LayerscopeError(
-            f"The log times {names} models, and --macs is for one. Leave it out, or give only "
-            "that model's lines."
-        )
+    report = Report("explain", runs=read_log(log, time_unit), view=view)
+    batches = {run.batch or 1 for run in report.runs}
+    if total_macs:
+        report, total_macs = _apply_batch(report, total_macs, batches)
     graph = loaded = None
     if model is not None:
         from layerscope import _readers
@@ -55,6 +56,14 @@ def explain(
 
         loaded = _readers.load(source, run=False)
         graph = _readers.read(loaded)
+        if (
+            batches == {report.runs[0].batch}
+            and not source.inputs
+            and not _has_batch(graph, max(batches))
+        ):
+            with suppress(LayerscopeError):  # a fixed batch is warned of below
+                batched = _readers.load(replace(source, batch=max(batches)), run=False)
+                loaded, graph = batched, _readers.read(batched)
         report = _match_model(replace(report, models=(analyse(graph),)), graph, precision)
     report = add_findings(
         report, graph=graph, loaded=loaded, chip=peaks, precision=precision, macs=total_macs
@@ -70,10 +79,30 @@ def _parse_macs(macs: int | float | str | None) -> int | None:
     value = float(found[1] + (found[2] or "")) * _PREFIXES[found[3]] if found else 0
     if not 1000 <= value < 1e21:
         raise LayerscopeError(
-            f"Can't use --macs {macs}. Give the multiply-accumulates of one inference, such as "
+            f"Can't use --macs {macs}. Give the multiply-accumulates of one sample, such as "
             "64G, 569M or 1814073344."
         )
     return round(value)
+
+
+def _apply_batch(report: Report, macs: int, batches: set[int]) -> tuple[Report, int]:
+    """Return the MACs of one run of the log, which --macs gives for one sample."""
+    if (count := max(len({run.model for run in report.runs}), len(batches))) > 1:
+        what = "batch sizes" if len(batches) == count else "models"
+        raise LayerscopeError(
+            f"The log times {count} {what}, and --macs is for one. Leave it out, or give only "
+            "the lines of one."
+        )
+    (batch,) = batches
+    note = f"The log ran a batch of {batch}, so --macs is taken for one sample and multiplied."
+    return replace(report, notes=(note,) * (batch > 1)), macs * batch
+
+
+def _has_batch(graph: Graph, batch: int) -> bool:
+    """Some tools say 1 for any model, so only the shape of an image contradicts that."""
+    shapes = [tensor.shape for tensor in graph.inputs if tensor.shape]
+    firsts = {shape[0] for shape in shapes if batch > 1 or len(shape) == 4}
+    return batch in firsts or not firsts
 
 
 def _match_model(report: Report, graph: Graph, precision: str | None) -> Report:
@@ -82,11 +111,9 @@ def _match_model(report: Report, graph: Graph, precision: str | None) -> Report:
 
     several = len({run.model for run in report.runs}) > 1
 
-    batches = {tensor.shape[0] for tensor in graph.inputs if tensor.shape}
-
     def match_run(run: Run) -> Run:
         log_name = f"{run.model} (log)" if run.model == graph.name else run.model
-        if (run.batch or 1) > 1 and run.batch not in batches:
+        if run.batch and not _has_batch(graph, run.batch):
             warning = (
                 f"The log ran a batch of {run.batch} and {graph.name} has another, so its MACs are "
                 "not used. Give the input that was timed with -i, or give --macs."

@@ -1,25 +1,33 @@
 """Reads vendors' timing logs. A format is a file with `sniff` and `parse`, and a line here."""
 
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._logs import (
+    any_table,
     executorch,
+    horizon,
     litert,
+    llama_bench,
     mnn,
     ncnn,
     onnxruntime,
     openvino,
     paddle_lite,
+    qnn,
     rknn1,
     rknn2,
     speed_benchmark_torch,
+    tflite_micro,
+    torch_profiler,
     trtexec,
+    vela,
 )
 from layerscope._logs.source import UnreadableError, read_log_text
+from layerscope._logs.tables import check_run
 from layerscope._logs.text import Log, clean_text, seems_wrapped, strip_prefixes, unwrap_candidates
 from layerscope._records import Run, Traits
 
@@ -35,39 +43,55 @@ FORMATS = {
     "Paddle-Lite": paddle_lite,
     "speed_benchmark_torch": speed_benchmark_torch,
     "ExecuTorch": executorch,
+    "torch.profiler": torch_profiler,
+    "QNN": qnn,
+    "TFLite Micro": tflite_micro,
+    "Horizon": horizon,
+    "Vela": vela,
+    "llama-bench": llama_bench,
 }
-_LISTED = f"The formats that can be read are {', '.join(FORMATS)}."
+_LISTED = (
+    f"The formats that can be read are {', '.join(FORMATS)}, and any table or CSV with a name "
+    "column and a time column."
+)
 _SMALL = 500_000
-"""Longer text is refused at once unless it has one of the `CLUES` of some format."""
+"""Longer text is refused at once unless it has a format's `CLUES` or starts with a table."""
 
 
 def find_tool_traits(runtime: str) -> Traits:
     """The traits of a tool that is known only from its logs: the `TRAITS` of its module."""
     modules = {module.__name__.rpartition(".")[2]: module for module in FORMATS.values()}
+    modules[any_table.RUNTIME] = any_table
     return getattr(modules.get(runtime.replace("-", "_")), "TRAITS", Traits())
 
 
-def read_log(path: PathLike) -> tuple[Run, ...]:
+def read_log(path: PathLike, time_unit: str | None = None) -> tuple[Run, ...]:
     """Read the runs in a file or a pipe, or on standard input if `path` is "-"."""
     name = "standard input" if str(path) == "-" else Path(path).name
     try:
         text = read_log_text(path)
     except UnreadableError as error:
         raise LayerscopeError(f"{error} {_LISTED}") from None
-    return parse_text(text, name)
+    return parse_text(text, name, time_unit)
 
 
-def parse_text(text: str, name: str) -> tuple[Run, ...]:
-    """Parse a log into one run or more. `name` is the model's name if the log gives none."""
+def parse_text(text: str, name: str, time_unit: str | None = None) -> tuple[Run, ...]:
+    """Parse a log into one run or more. `name` is the model's name if the log gives none.
+
+    `time_unit` is for a table of no known format whose heading states no unit.
+    """
+    time_unit = any_table.parse_unit(time_unit)
     if not text.strip():
         raise LayerscopeError(f"{name} is empty. Save the tool's output again. {_LISTED}")
-    if len(text) > _SMALL and not any(
-        clue in text for reader in FORMATS.values() for clue in reader.CLUES
-    ):
+    clues = (clue in text for reader in FORMATS.values() for clue in reader.CLUES)
+    if len(text) > _SMALL and not any(clues) and not any_table.sniff(text[: _SMALL // 50]):
         raise _unknown_format(name)
     text = clean_text(text)
     log = Log(strip_prefixes(text), name)
-    if runs := _best_reading(text, log):
+    runs = _best_reading(text, log)
+    if all(run.partial and not (run.kernels or run.op_totals) for run in runs):
+        runs = _parse_any_table(text, log, time_unit, runs) or runs
+    if runs:
         return runs
     if like := [title for title, reader in FORMATS.items() if reader.sniff(log)]:
         raise LayerscopeError(
@@ -76,6 +100,22 @@ def parse_text(text: str, name: str) -> tuple[Run, ...]:
             f"printed, with whole lines. {_LISTED}"
         )
     raise _unknown_format(name)
+
+
+def _parse_any_table(
+    text: str, log: Log, time_unit: str | None, known: tuple[Run, ...]
+) -> tuple[Run, ...]:
+    """Read a table of another tool, or a known tool's table with some columns removed."""
+    # What looks like a logger's prefix may be the first column, so try the text with it too.
+    readings = [
+        any_table.parse(form, log.name, time_unit) for form in dict.fromkeys((log.raw, text))
+    ]
+    runs = max((tuple(reading) for reading in readings), key=_score_reading)
+    if len(known) == len(runs) == 1 and runs[0].kernels:
+        whole = replace(known[0], partial=False, unread_lines=0, warnings=())
+        run = replace(whole, kernels=runs[0].kernels, notes=(*whole.notes, *runs[0].notes))
+        return (check_run(run, [], slack_us=0.01 * (run.reported_total_us or 0)),)
+    return runs
 
 
 def _unknown_format(name: str) -> LayerscopeError:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from layerscope._logs.tables import Doubt, doubt_cut, doubt_lines
 
@@ -12,6 +12,11 @@ JsonObject = dict[str, Any]
 class Array(NamedTuple):
     objects: list[JsonObject]
     doubts: list[Doubt]
+
+
+def is_figure(value: object, limit: float = 1e15) -> TypeGuard[float]:
+    """Tell whether a JSON value is a number that can be a time or a count."""
+    return isinstance(value, int | float) and 0 <= value < limit
 
 
 def find_arrays(text: str, keys: str) -> list[Array]:

@@ -30,6 +30,7 @@ from layerscope._records import Kernel, Latency, Run
 _HEADER = r"event_block_name\sevent_name"
 _CSV_MARK = column_mark("event_block_name")
 _STATISTIC = r"(?<!\S)(p10|p50|p90|avg|min|max)(?:\s\((ns|us|ms|s|cycles)\))?(?!\S)"
+_TYPICAL = ("avg", "p50", "p10", "p90", "min", "max")
 _EVENT = rf"(?:{INTEGER}\s)?(?:Default|Execute)\s"
 _ROW = (
     rf"(?:(?P<index>{INTEGER})\s)?(?:Default|Execute)\s(?P<name>\S++(?:\s(?!{NUMBER}\s|\[|{_EVENT})\S++){{0,15}})(?:\s\[[^\]]{{0,20000}}\])?"
@@ -57,6 +58,11 @@ _OVERLAP = (
     "The rows add up to more than Method::execute: some enclose others, or a delegate's are in "
     "another unit. Give the Inspector a delegate_time_scale_converter."
 )
+_NANOSECONDS = (
+    "The delegate's rows are a million times too large for the heading's unit, so they are read "
+    "as nanoseconds. Give the Inspector a delegate_time_scale_converter to print them rightly."
+)
+_MAX_DELEGATE_US = 60e6
 _UNTIMED = "There are no times here: this version of executor_runner prints none."
 _NO_WARM_UP = "executor_runner has no warm-up, so the average includes the first, slower run."
 
@@ -136,7 +142,7 @@ def _parse_inspector(table: Table, name: str) -> list[Run]:
     """Make a run for each Method::execute row, which closes the events of one method."""
     columns = re.findall(_STATISTIC, table.before)
     keys = [key for key, _ in columns]
-    if not {"avg", "p50"} & set(keys):
+    if not keys:
         return []
     unit = columns[0][1] or "ms"
     rows = [row for row in table.rows if len(row["figures"].split()) == len(keys)]
@@ -164,6 +170,7 @@ def _parse_method(events: list[_Event], name: str, cycles: bool, doubts: list[Do
             if not re.search(_NO_LAYER, row["name"])
         ]
     )
+    kernels, rescaled = _fix_delegate_unit(kernels, _average(total))
     run = Run(
         name,
         "executorch",
@@ -172,7 +179,7 @@ def _parse_method(events: list[_Event], name: str, cycles: bool, doubts: list[Do
         reported_total_us=_average(total),
         load_us=_average(timed.get("Program::load_method", {})),
         kernels=kernels,
-        notes=(_CYCLES,) if cycles else (),
+        notes=(_CYCLES,) * cycles + (_NANOSECONDS,) * rescaled,
     )
     if not events or events[-1][0]["name"] != "Method::execute":
         doubts = [*doubts, doubt_cut("it ends before the row of Method::execute")]
@@ -184,15 +191,31 @@ def _parse_method(events: list[_Event], name: str, cycles: bool, doubts: list[Do
     return check_run(run, doubts)
 
 
+def _fix_delegate_unit(
+    kernels: tuple[Kernel, ...], total_us: float | None
+) -> tuple[tuple[Kernel, ...], bool]:
+    """Undo the Inspector's fault of printing a delegate's nanoseconds under a heading of ms."""
+    inner = [k.details["delegated"] and k.name != "DELEGATE_CALL" for k in kernels]
+    printed = sum(k.time_us or 0 for k, inside in zip(kernels, inner, strict=True) if inside)
+    if not (1e4 < printed / total_us <= 1.05e6 if total_us else printed > _MAX_DELEGATE_US):
+        return kernels, False
+    return tuple(
+        replace(kernel, time_us=rescale(kernel.time_us or 0, 1e-6)) if inside else kernel
+        for kernel, inside in zip(kernels, inner, strict=True)
+    ), True
+
+
 def _average(figures: dict[str, float]) -> float | None:
-    return figures.get("avg", figures.get("p50"))
+    """Take the most typical of the columns that the table has."""
+    return next((figures[key] for key in _TYPICAL if key in figures), None)
 
 
 def _kernel(row: re.Match[str], amount: float | None, cycles: bool) -> Kernel:
     cycles = cycles or row["name"].endswith("(cycles)")
     name = row["name"].replace("\n", " ").removesuffix(" (cycles)")
     op = re.sub(r"(?:_\d{1,6})?:OpId_\d+$| #\d+$", "", name)
-    delegated = row["delegated"] == "True" or name == "DELEGATE_CALL"
+    is_xnnpack = row["delegated"] is None and re.search(r"\(N[A-Z]{1,4}[,)]", name)
+    delegated = row["delegated"] == "True" or name == "DELEGATE_CALL" or bool(is_xnnpack)
     backend = (row["backend"] or "").lower()
     unit = next((unit for key, unit in _UNITS.items() if key in backend), None)
     dtype = xnnpack_dtype(op)
@@ -200,7 +223,7 @@ def _kernel(row: re.Match[str], amount: float | None, cycles: bool) -> Kernel:
         name,
         op,
         None if cycles else amount,
-        unit=unit or ("CPU" if dtype or not delegated else None),
+        unit=unit or ("CPU" if dtype or is_xnnpack or not delegated else None),
         dtype=dtype,
         cycles=round(amount) if cycles and amount is not None else None,
         details={"delegated": float(delegated)},

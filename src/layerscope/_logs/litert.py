@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from math import inf
 
 from layerscope._logs.kinds import xnnpack_dtype
 from layerscope._logs.sheets import DELIMITER, read_sheet
@@ -13,6 +14,7 @@ from layerscope._logs.tables import (
     check_shares,
     doubt_cut,
     file_name,
+    find_batch,
     find_integer,
     find_number,
     find_tables,
@@ -29,7 +31,15 @@ from layerscope._records import Kernel, Latency, OpTotal, Run
 _TIMINGS = r"[Ii]nference\stimings\sin\sus"
 _RESULTS = r"Model\sinitialization:\s\d"  # LiteRT 2 prints this list instead
 _PROFILE = r"Operator-wise\sProfiling"
-_STAGES = ("STARTING!", r"Graph:\s\[", r"Initialized\ssession", _TIMINGS, _RESULTS, _PROFILE)
+_STAGES = (
+    "--graph=",
+    "STARTING!",
+    r"Graph:\s\[",
+    r"Initialized\ssession",
+    _TIMINGS,
+    _RESULTS,
+    _PROFILE,
+)
 _CSV_MARK = rf"node type{DELIMITER}(?:start|first)"
 
 _DECIMAL = r"-?\d{1,15}\.\d{1,9}"
@@ -45,6 +55,9 @@ _SUMMARY_ROW = rf"(?<!\S){_TYPE}\s(?P<count>{INTEGER})\s(?P<ms>{_DECIMAL})\s{_SH
 _HEADING = r"Run\sOrder|Top\sby|\[node\stype\]|node\stype\s(?:start|first)"
 _INNER = r"Subgraph\s\(index|Delegate\sinternal"
 
+_THREADS = r"(?:(?:Num threads|threads used for CPU inference): \[|--num_threads=)#"
+_SHAPES = r"(?:Input shapes: |--input_layer_shape=)(\S++)"
+_UNUSED_SHAPES = r"Unconsumed\scmdline\sflags:[^\n]{0,500}--input_layer_shape"
 _STATISTICS = ("median", "avg", "min", "max")
 _MEMORY = (  # the peak if it was measured, else the growth since the tool started
     r"Overall peak memory footprint \(MB\)[^:]{0,40}: #",
@@ -106,6 +119,10 @@ def _runs(text: str, name: str) -> list[Run]:
         for table in find_tables(_ROW, profile, _HEADING)
         if any(row["op"] not in _SETUP for row in table.rows)
     ]
+    earlier = []
+    if tables and (_profiled_total(profile) or 0) > 1.2 * (whole_model.reported_total_us or inf):
+        # Operators can't take longer than their inference, so the profile is of another run.
+        earlier, whole_model = [whole_model], Run(name, "litert")
     ordered = [table for table in tables if not _is_top_list(table)]
     outer = [table for table in ordered if not re.search(_INNER, table.before)] or tables[:1]
     ends = [*(table.rows[0].start() for table in outer[1:]), len(profile)]
@@ -115,7 +132,7 @@ def _runs(text: str, name: str) -> list[Run]:
     ]
     if not runs:
         return _without_rows(whole_model, profile, asked=bool(re.search(_PROFILE, text)))
-    return [_with_inner_tables(runs[0], ordered[1:])] if len(runs) == 1 else runs
+    return earlier + ([_with_inner_tables(runs[0], ordered[1:])] if len(runs) == 1 else runs)
 
 
 def _is_top_list(table: Table) -> bool:
@@ -124,7 +141,7 @@ def _is_top_list(table: Table) -> bool:
 
 def _whole_model(text: str, name: str) -> Run:
     path = find_text(r"Graph:\s\[([^\]]{1,500})\]", text) or find_text(
-        r"Loaded\smodel\s(\S++)", text
+        r"(?:Loaded\smodel\s|--graph=)\"?([^\s\"]++)", text
     )
     latency = _latency(text)
     megabytes = (find_number(pattern, text) for pattern in _MEMORY)
@@ -132,8 +149,8 @@ def _whole_model(text: str, name: str) -> Run:
         file_name(path) if path else name,
         "litert",
         device=_device(text),
-        threads=find_integer(r"(?:Num threads|threads used for CPU inference): \[#\]", text)
-        or None,
+        threads=find_integer(_THREADS, text) or None,
+        batch=None if re.search(_UNUSED_SHAPES, text) else find_batch(_SHAPES, text),
         latency_us=latency,
         reported_total_us=latency.mean,
         load_us=find_number("(?:Initialized session in|Model initialization:) # ?ms", text, 1e3)
@@ -168,8 +185,17 @@ def _device(text: str) -> str | None:
     idle = re.findall(r"(?:though|failed\sto\sapply)\s(\w++)\sdelegate", text)
     for name in re.findall(r"(?:applied|created\stensorflow\slite\sdelegate\sfor)\s(\w++)", text):
         if name not in idle:
-            return _UNITS.get(name, name).lower()
-    return "cpu" if re.search(r"initialized\ssession", text) else None
+            return _name_device(name, text)
+    if re.search(r"initialized\ssession", text):
+        return "cpu"
+    asked = find_text(r"--use_(gpu|nnapi|hexagon|coreml)=(?:true|1)", text)
+    return _name_device(asked, text) if asked and asked not in idle else None
+
+
+def _name_device(delegate: str, text: str) -> str:
+    """NNAPI can run on any unit. The name of its accelerator may say which."""
+    named = find_text(r"nnapi[\s_]accelerator[\s_]name(?:=|:\s)\S{0,40}?(gpu|dsp|npu)", text)
+    return named if named and delegate == "nnapi" else _UNITS.get(delegate, delegate).lower()
 
 
 def _without_rows(run: Run, profile: str, asked: bool) -> list[Run]:
@@ -228,6 +254,7 @@ def _kernel(row: re.Match[str], total: float | None, device: str | None) -> Kern
     unit: str | None = "CPU"
     if partition:
         unit = next((unit for key, unit in _UNITS.items() if key in op.lower()), None)
+        unit = device.upper() if unit == "NNAPI" and device in ("gpu", "dsp", "npu") else unit
     elif inside and not re.search(r"\(N[A-Z]{1,4}\b", op):  # not XNNPACK's spelling
         unit = device.upper() if device else None
     details = {"delegated": float(inside or partition)}

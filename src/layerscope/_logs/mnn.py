@@ -11,6 +11,7 @@ from layerscope._logs.tables import (
     doubt_cut,
     drop_empty,
     file_name,
+    find_batch,
     find_integer,
     find_number,
     find_tables,
@@ -98,6 +99,7 @@ def _profile(text: str, name: str) -> Run:
         "mnn",
         device="gpu" if on_gpu else "cpu" if backend == "0" else None,
         threads=None if on_gpu else find_integer("ThreadNumber = #", text),
+        batch=find_batch(r"timeProfile\.out \S++ \d++ \d++ (\S++)", text),
         reported_total_us=find_number("total time : # ms", text, 1e3),
         kernels=tuple(_kernel(row, macs) for table in tables for row in table.rows),
         op_totals=tuple(

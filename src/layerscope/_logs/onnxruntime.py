@@ -1,9 +1,8 @@
 """ONNX Runtime: the JSON trace of a profiled session, and the output of onnxruntime_perf_test."""
 
 import re
-from bisect import bisect_right
-from collections import defaultdict
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Hashable
 
 from layerscope._logs.arrays import Array, JsonObject, find_arrays
 from layerscope._logs.tables import (
@@ -19,10 +18,15 @@ from layerscope._logs.tables import (
     split_invocations,
 )
 from layerscope._logs.text import Log
+from layerscope._logs.traces import (
+    Span,
+    group_spans,
+    measure_own_times,
+    merge_runs,
+    read_span,
+    sort_spans,
+)
 from layerscope._records import DTYPE_BITS, Kernel, Latency, Run, Shape
-
-Event = JsonObject
-_NodeKey = tuple[str, str, str]
 
 _SUFFIX = "_kernel_time"
 _DTYPES = {"float": "float32", "double": "float64"}
@@ -41,7 +45,11 @@ _STAGES = (
     r"Average\sinference\stime\scost(?:\stotal)?:",
 )
 _COLD = "The trace holds one run, and a first run is slower than those that follow."
-_GPU = "On a GPU a node's time may be only that of launching its kernel, not of running it."
+_LAUNCHES = (
+    "The trace has no events of the GPU, so a node's time may be only that of launching its "
+    "kernels. A build of ONNX Runtime with --enable_cuda_profiling records them."
+)
+_GPU_TIMES = "A node on the GPU has the time of its kernels there, not that of launching them."
 
 CLUES = ("_kernel_time", "inference time cost")
 
@@ -58,31 +66,50 @@ def parse(log: Log) -> list[Run]:
 
 
 def trace_kernels(
-    events: list[Event], skip_runs: int = 0, with_best: bool = False
+    events: list[JsonObject], skip_runs: int = 0, with_best: bool = False
 ) -> tuple[Kernel, ...]:
     """Make a kernel for each node, in order, with its median time over the runs not skipped.
 
     A node in the body of a Loop or If has the sum of its calls in a run, and the Loop or If
-    keeps only the rest of its time. `with_best` adds `min_us`, the best time of all the runs.
+    keeps only the rest of its time. A node on a GPU has the time of its kernels there, if the
+    trace has them. `with_best` adds `min_us`, the best time of all the runs.
     """
-    runs = _group_by_run(events)
-    first: dict[_NodeKey, Event] = {}
-    times: dict[_NodeKey, list[float]] = defaultdict(lambda: [0.0] * len(runs))
-    calls: dict[_NodeKey, int] = defaultdict(int)
-    for index, run in enumerate(runs):
-        for event, own_us in zip(run, _own_times(run), strict=True):
-            args = event["args"]
-            key = (event["name"], str(args.get("node_index")), str(args.get("op_name")))
-            times[key][index] += own_us
-            if index >= skip_runs:
-                first.setdefault(key, event)
-                calls[key] += 1
-    kernels = []
-    for key, event in first.items():
-        kept = times[key][skip_runs:]
-        found = _kernel(event, Latency.of(kept).median, max(1, round(calls[key] / len(kept))))
-        kernels.append(replace(found, details={"min_us": min(times[key])}) if with_best else found)
-    return tuple(kernels)
+    spans = list(filter(None, map(read_span, events)))
+    nodes = sort_spans(span for span in spans if span.name.endswith(_SUFFIX))
+    finished = _find_spans(spans, "model_run")
+    on_gpu = _measure_gpu_times(spans)
+    runs = []
+    for run in group_spans(nodes, finished) if finished else [nodes]:
+        own = measure_own_times(run, lambda span: str(span.args.get("op_name")) in _WITH_BODIES)
+        keys = _list_node_keys(run)
+        runs.append([(key, s, on_gpu.get(s, own[s])) for key, s in zip(keys, run, strict=True)])
+    return merge_runs(runs, _kernel, skip_runs, with_best)
+
+
+def _list_node_keys(run: list[Span]) -> list[Hashable]:
+    """Tell the nodes apart. Old versions give an unnamed node neither a name nor an index."""
+    keys: list[Hashable] = []
+    seen: Counter[Hashable] = Counter()
+    for span in run:
+        key = (span.name, str(span.args.get("node_index")), str(span.args.get("op_name")))
+        seen[key] += span.name == _SUFFIX and "node_index" not in span.args
+        keys.append((key, seen[key]))
+    return keys
+
+
+def _measure_gpu_times(spans: list[Span]) -> dict[Span, float]:
+    """Add up each node's work on the GPU. The trace lists that work after the node's event."""
+    times: dict[Span, float] = defaultdict(float)
+    latest: dict[str, Span] = {}
+    for span in spans:
+        if span.name.endswith(_SUFFIX):
+            latest[span.name] = latest[""] = span
+        elif span.category == "Kernel" and span.args.get("op_name"):
+            parent = str(span.args.get("parent_name", ""))
+            if parent in latest:
+                times[latest[parent]] += span.duration
+    idle = (span for span in spans if times and _unit(span) == "GPU")
+    return dict.fromkeys(idle, 0.0) | times
 
 
 def _parse_perf_test(text: str, name: str) -> Run:
@@ -92,6 +119,8 @@ def _parse_perf_test(text: str, name: str) -> Run:
         file_name(path) if path else name,
         "onnxruntime",
         threads=find_integer("intra_op_num_threads to #", text) or None,
+        batch=find_integer(r"(?i)dimension with name, \w*batch\w*, to #", text)
+        or find_integer(r"(?i) -f \"?\w*batch\w*:#", text),
         latency_us=Latency(
             median=find_number("P50 Latency: ?# s", text, 1e6),
             p90=find_number("P90 Latency: ?# s", text, 1e6),
@@ -108,11 +137,14 @@ def _parse_perf_test(text: str, name: str) -> Run:
 
 def _parse_trace(array: Array, name: str) -> Run:
     events = array.objects
-    totals = [float(span["dur"]) for span in _spans(events, "model_run")]
+    spans = list(filter(None, map(read_span, events)))
+    totals = [span.duration for span in _find_spans(spans, "model_run")]
     skipped = 1 if len(totals) > 1 else 0
     kernels = trace_kernels(events, skipped, with_best=len(totals) > 1)
     loads = ("model_loading_uri", "model_loading_array", "session_initialization")
-    notes = [_GPU] if any(kernel.unit == "GPU" for kernel in kernels) else []
+    notes = []
+    if any(kernel.unit == "GPU" for kernel in kernels):
+        notes.append(_GPU_TIMES if _measure_gpu_times(spans) else _LAUNCHES)
     if totals:
         notes.append(
             f"Times are medians of the {len(totals) - 1:,} runs after the first."
@@ -125,12 +157,12 @@ def _parse_trace(array: Array, name: str) -> Run:
         device=_device(kernels),
         precision=main_dtype(kernels),
         reported_total_us=Latency.of(totals[skipped:]).median,
-        load_us=sum(float(span["dur"]) for load in loads for span in _spans(events, load)) or None,
+        load_us=sum(span.duration for span in spans if span.name in loads) or None,
         first_run_us=totals[0] if totals else None,
         kernels=kernels,
         notes=tuple(notes),
     )
-    damaged = [event for event in events if not _is_node(event) and _is_meant_as_node(event)]
+    damaged = [event for event in events if _is_damaged_node(event)]
     doubts = array.doubts + doubt_lines(str(event.get("name")) for event in damaged)
     if not totals and not doubts:
         doubts = [doubt_cut("no run in it came to its end")]
@@ -142,71 +174,32 @@ def _device(kernels: tuple[Kernel, ...]) -> str | None:
     return min(units - {"CPU"} or units).lower() if units else None
 
 
-def _is_meant_as_node(event: Event) -> bool:
+def _is_damaged_node(event: JsonObject) -> bool:
     name = str(event.get("name"))
-    return name.endswith(_SUFFIX) or (event.get("cat") == "Node" and "_fence_" not in name)
+    if name.endswith(_SUFFIX):
+        return read_span(event) is None
+    return event.get("cat") == "Node" and "_fence_" not in name
 
 
-def _is_timed(event: Event) -> bool:
-    spans = (event.get("ts"), event.get("dur"))
-    return all(isinstance(value, int | float) and 0 <= value < 1e18 for value in spans)
+def _find_spans(spans: list[Span], name: str) -> list[Span]:
+    return sort_spans(span for span in spans if span.name == name)
 
 
-def _is_node(event: Event) -> bool:
-    named = str(event.get("name")).endswith(_SUFFIX) and isinstance(event.get("args"), dict)
-    return named and _is_timed(event)
+def _unit(span: Span) -> str | None:
+    provider = str(span.args.get("provider") or "").removesuffix("ExecutionProvider")
+    return _UNITS.get(provider, provider or None)
 
 
-def _spans(events: list[Event], name: str) -> list[Event]:
-    found = [event for event in events if event.get("name") == name and _is_timed(event)]
-    return sorted(found, key=lambda event: event["ts"])
-
-
-def _group_by_run(events: list[Event]) -> list[list[Event]]:
-    """Group the nodes by run, in order of their start. If no run finished, they are one group."""
-    nodes = sorted(filter(_is_node, events), key=lambda event: event["ts"])
-    spans = _spans(events, "model_run")
-    if not spans:
-        return [nodes]
-    by_thread = defaultdict(list)  # concurrent runs overlap, each on its own thread
-    for index, span in enumerate(spans):
-        by_thread[str(span.get("tid"))].append(index)
-    runs: list[list[Event]] = [[] for _ in spans]
-    for node in nodes:
-        indices = by_thread.get(str(node.get("tid"))) or range(len(spans))
-        index = indices[bisect_right(indices, node["ts"], key=lambda at: spans[at]["ts"]) - 1]
-        if 0 <= node["ts"] - spans[index]["ts"] <= spans[index]["dur"]:
-            runs[index].append(node)
-    return runs
-
-
-def _own_times(run: list[Event]) -> list[float]:
-    own = [float(event["dur"]) for event in run]
-    open_by_thread: dict[str, list[int]] = defaultdict(list)
-    for index, event in enumerate(run):
-        parents = open_by_thread[str(event.get("tid"))]
-        while parents and event["ts"] >= run[parents[-1]]["ts"] + run[parents[-1]]["dur"]:
-            parents.pop()
-        if parents:
-            own[parents[-1]] -= event["dur"]
-        if str(event["args"].get("op_name")) in _WITH_BODIES:
-            parents.append(index)
-    return [max(time, 0.0) for time in own]
-
-
-def _kernel(event: Event, time_us: float | None, calls: int) -> Kernel:
-    args, name = event["args"], event["name"].removesuffix(_SUFFIX)
-    op = str(args["op_name"]) if args.get("op_name") else None
-    provider = str(args.get("provider") or "").removesuffix("ExecutionProvider")
-    inputs = _tensors(args.get("input_type_shape"))
-    outputs = _tensors(args.get("output_type_shape"))
+def _kernel(span: Span) -> Kernel:
+    op = str(span.args["op_name"]) if span.args.get("op_name") else None
+    inputs = _tensors(span.args.get("input_type_shape"))
+    outputs = _tensors(span.args.get("output_type_shape"))
     typed = inputs or outputs
     return make_kernel(
-        name,
+        span.name.removesuffix(_SUFFIX) or f"unnamed {op or 'node'}",
         op,
-        time_us,
-        unit=_UNITS.get(provider, provider or None),
-        calls=calls,
+        None,
+        unit=_unit(span),
         dtype=typed[0][0] if typed else None,
         input_shapes=tuple(shape for _, shape in inputs),
         output_shapes=tuple(shape for _, shape in outputs),

@@ -29,9 +29,14 @@ def read_sheet(log: Log, mark: str) -> list[list[str]]:
     text = log.raw[log.raw.rfind("\n", 0, found.start()) + 1 :]
     if delimiter == "|" and text.lstrip().startswith("|"):  # a Markdown table
         text = re.sub(r"(?m)^ {0,8}\||^[-|: ]+$", "", text)
-    rows = _cells(text, delimiter)
+    rows = split_cells(text, delimiter)
     if rows and found[0] in rows[0][0]:  # each line was opened as a single cell
-        rows = _cells("\n".join(row[0].rstrip(",;") for row in rows), delimiter)
+        rows = split_cells("\n".join(row[0].rstrip(",;") for row in rows), delimiter)
+    return normalize_numbers(rows, log.name)
+
+
+def normalize_numbers(rows: list[list[str]], name: str) -> list[list[str]]:
+    """Write each number with a decimal point and without thousands separators."""
     points: dict[int, set[str]] = {}  # a column's own numbers decide, or else the sheet's
     for row in rows:
         for at, cell in enumerate(row):
@@ -39,12 +44,12 @@ def read_sheet(log: Log, mark: str) -> list[list[str]]:
                 points.setdefault(at, set()).add(point)
     anywhere = set().union(*points.values())
     return [
-        [_plain(cell, points.get(at, anywhere), log.name) for at, cell in enumerate(row)]
+        [_plain(cell, points.get(at, anywhere), name) for at, cell in enumerate(row)]
         for row in rows
     ]
 
 
-def _cells(text: str, delimiter: str) -> list[list[str]]:
+def split_cells(text: str, delimiter: str) -> list[list[str]]:
     limit = csv.field_size_limit(2**31 - 1)  # ExecuTorch's cells hold whole stack traces
     try:
         rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)

@@ -8,6 +8,7 @@ from layerscope._logs.tables import (
     check_shares,
     doubt_lines,
     file_name,
+    find_batch,
     find_text,
     make_op_total,
     rescale,
@@ -46,6 +47,7 @@ def _run(text: str, name: str) -> Run:
     run = Run(
         file_name(path) if path else name,
         "speed_benchmark_torch",
+        batch=find_batch(r"--input_dims[=\s](\S++)", text),
         latency_us=Latency.of(samples) if samples else Latency(mean=mean),
         reported_total_us=mean,
         op_totals=tuple(make_op_total(op, rescale(time, 1e3)) for time, _, op in types),

@@ -121,6 +121,14 @@ def find_integer(pattern: str, text: str, scale: float = 1.0) -> int | None:
     return None if found is None else round(found)
 
 
+def find_batch(pattern: str, text: str) -> int | None:
+    """Find the first size of the shape with the most dimensions in the pattern's one group."""
+    listed = re.findall(pattern.replace(" ", r"\s"), text)
+    found = (re.findall(r"(?<![\w.-])\d{1,9}(?:[x,]\d{1,9})++", shapes) for shapes in listed)
+    shapes = [re.split("[x,]", shape) for some in found for shape in some]
+    return int(max(shapes, key=len)[0]) or None if shapes else None
+
+
 def rescale(number: str | float, scale: float) -> float:
     """Multiply and round, so that 0.407 ms is 407 µs and not 406.99999999999994."""
     return round(float(number) * scale, 6)

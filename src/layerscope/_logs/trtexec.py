@@ -1,9 +1,9 @@
-"""TensorRT's trtexec: its summary, the table of `--dumpProfile` and `--exportProfile`'s JSON."""
+"""TensorRT's trtexec: its summary, `--dumpProfile`, `--exportProfile` and `--exportTimes`."""
 
 import re
 from dataclasses import replace
 
-from layerscope._logs.arrays import Array, JsonObject, find_arrays
+from layerscope._logs.arrays import Array, JsonObject, find_arrays, is_figure
 from layerscope._logs.tables import (
     Doubt,
     check_run,
@@ -12,6 +12,7 @@ from layerscope._logs.tables import (
     doubt_lines,
     drop_empty,
     file_name,
+    find_batch,
     find_integer,
     find_number,
     find_tables,
@@ -45,9 +46,10 @@ _DLA_WAIT = (
     "A DLA runs its block in the background, so the time of the row after the block is probably "
     "the wait for it, and no cost of that row."
 )
+_TIMES = "Times are GPU compute times, without copies. Some versions include the warm-up runs."
 _FOREIGN = "A row in braces is a whole subgraph, which hides the times of its operators."
 
-CLUES = ("averageMs", "=== Profile", "GPU Compute")
+CLUES = ("averageMs", "=== Profile", "GPU Compute", "computeMs")
 TRAITS = Traits(
     fast_post_processing=True,
     channel_multiples={"int8": (32, 32), "float16": (8, 8)},
@@ -77,7 +79,7 @@ TRAITS = Traits(
 
 
 def sniff(log: Log) -> bool:
-    marks = (*_STAGES[1:], '"averageMs"')
+    marks = (*_STAGES[1:], '"averageMs"', '"computeMs"')
     return any(re.search(mark, log.text) for mark in marks) or bool(_bare_rows(log.text))
 
 
@@ -90,8 +92,10 @@ def _bare_rows(text: str) -> list[re.Match[str]]:
 def parse(log: Log) -> list[Run]:
     arrays = find_arrays(log.raw, "name|count|averageMs") if '"averageMs"' in log.raw else []
     runs = [_parse_json(array, log.name) for array in arrays]
+    timings = find_arrays(log.raw, "start(?:Enq|In)Ms") if '"computeMs"' in log.raw else []
+    runs += [_parse_times(array, log.name) for array in timings]
     runs += [_parse_text(text, log.name) for text in split_invocations(log.text, *_STAGES)]
-    return [_add_notes(run) for run in runs if run.kernels or run.reported_total_us is not None]
+    return [_add_notes(run) for run in runs if run.kernels or run.total_us is not None]
 
 
 def _parse_json(array: Array, name: str) -> Run:
@@ -101,17 +105,21 @@ def _parse_json(array: Array, name: str) -> Run:
         make_kernel(layer["name"], None, rescale(layer["averageMs"], 1e3)) for layer in layers
     )
     doubts = array.doubts + doubt_lines(str(entry) for entry in entries if not _is_layer(entry))
-    if not doubts and all(_is_figure(layer.get("percentage")) for layer in layers):
+    if not doubts and all(is_figure(layer.get("percentage")) for layer in layers):
         doubts = check_shares([layer["percentage"] for layer in layers], step=1e-4)
     return check_run(Run(name, "trtexec", device="gpu", kernels=kernels), doubts)
 
 
-def _is_figure(value: object) -> bool:
-    return isinstance(value, int | float) and 0 <= value < 1e15
+def _parse_times(array: Array, name: str) -> Run:
+    """Read the GPU compute time of each inference, as in the summary."""
+    times = [entry.get("computeMs") for entry in array.objects]
+    samples = tuple(rescale(time, 1e3) for time in times if is_figure(time))
+    run = Run(name, "trtexec", device="gpu", latency_us=Latency.of(samples), samples_us=samples)
+    return check_run(run, array.doubts + doubt_lines(str(t) for t in times if not is_figure(t)))
 
 
 def _is_layer(entry: JsonObject) -> bool:
-    return isinstance(entry.get("name"), str) and _is_figure(entry.get("averageMs"))
+    return isinstance(entry.get("name"), str) and is_figure(entry.get("averageMs"))
 
 
 def _parse_text(text: str, name: str) -> Run:
@@ -181,6 +189,7 @@ def _summary(text: str, name: str) -> Run:
         file_name(path) if path else name,
         "trtexec",
         device="gpu",
+        batch=_find_batch(text),
         precision=next(
             (dtype for key, dtype in _PRECISIONS.items() if key in allowed and built), None
         ),
@@ -190,11 +199,23 @@ def _summary(text: str, name: str) -> Run:
     )
 
 
+def _find_batch(text: str) -> int | None:
+    """What trtexec says that it ran comes before what the command asked for."""
+    return (
+        find_batch(r"Input inference shape[^:]{0,20}: (\S++)", text)
+        or find_integer(r"(?<!\w)Batch: #", text)
+        or find_batch(r"[Ii]nput binding for \S++ with dimensions (\S++)", text)
+        or find_batch(r"--shapes=(\S++)", text)
+        or find_batch(r"--optShapes=(\S++)", text)
+        or find_integer("--batch=#", text)
+    )
+
+
 def _add_notes(run: Run) -> Run:
     names = [kernel.name for kernel in run.kernels]
     notes = [_FOREIGN] if any(name.startswith("{") for name in names) else []
     if not any(name.endswith(" to nvm") for name in names):
-        return replace(run, notes=tuple(notes))
+        return replace(run, notes=(*notes, *[_TIMES] * bool(run.samples_us)))
     kernels = _mark_dla_waits(run.kernels)
     return replace(run, kernels=kernels, notes=(*notes, _DLA_WAIT))
 

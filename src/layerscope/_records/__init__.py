@@ -31,6 +31,7 @@ from layerscope._records.model import (
 from layerscope._records.report import SCHEMA, ReportData, View
 from layerscope._records.run import (
     NO_RUNTIME,
+    Generation,
     Kernel,
     Latency,
     OpTotal,
@@ -69,6 +70,7 @@ __all__ = [
     "Decoding",
     "Effect",
     "Finding",
+    "Generation",
     "Graph",
     "Kernel",
     "Kind",

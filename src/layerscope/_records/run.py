@@ -111,6 +111,20 @@ class Roofline:
 
 
 @dataclass(frozen=True, slots=True)
+class Generation:
+    """The speed of a model that generates text, for one length of prompt.
+
+    `first_token_us` is the time to read the prompt. `tokens_per_s` is the rate of the new tokens
+    after the first. For a row of llama-bench it is that row's own rate, of all its tokens.
+    """
+
+    prompt_tokens: int
+    new_tokens: int
+    first_token_us: float | None = None
+    tokens_per_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Run:
     """One model on one runtime and device.
 
@@ -141,6 +155,7 @@ class Run:
     noisy: bool = False
     unread_lines: int = 0
     roofline: Roofline | None = None
+    generation: Generation | None = None
     samples_us: tuple[float, ...] = ()
     round_sizes: tuple[int, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)

@@ -39,6 +39,8 @@ class Traits:
     """A log that names no unit ran on the CPU."""
     in_file_order: bool = False
     """It runs convolutions and matrix multiplications in the order of the model file."""
+    counts_calls: bool = False
+    """A row of its log may stand for all the layers of one type, which `calls` counts."""
     prints_no_total: bool = False
     """Its log has no total, so a log that is cut short looks complete."""
     precision_hint: str = ""

@@ -102,7 +102,10 @@ def fused_activation(context: RunContext) -> Iterator[Finding]:
         fused = re.compile(f"(?i)^conv.*(?:{spelling})")
         indices = [n for n, kernel in enumerate(context.kernels) if fused.search(kernel.op or "")]
         if context.is_significant(indices, 0.3):
-            name, layers = _COSTLY[function][0], plural(len(indices), "convolution")
+            name, layers = (
+                _COSTLY[function][0],
+                plural(context.count_layers(indices), "convolution"),
+            )
             yield context.make_finding(
                 "costly-activation",
                 indices,

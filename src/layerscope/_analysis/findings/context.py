@@ -112,9 +112,14 @@ class RunContext:
         """The end of a sentence of evidence: ": 685 ms (19.3% of the time)", if it is known."""
         return f": {self.describe_time(indices)}" if self.timed else ""
 
+    def count_layers(self, indices: Iterable[int]) -> int:
+        """A row of a summary stands for as many layers as it has calls."""
+        is_summary = self.traits.counts_calls or not self.ordered
+        return sum(self.kernels[index].calls if is_summary else 1 for index in indices)
+
     def count_suffix(self, indices: Iterable[int], noun: str) -> str:
         """Such as " in 72 layers". It is empty if a log's totals have no counts."""
-        count = sum(1 if self.ordered else self.kernels[index].calls for index in indices)
+        count = self.count_layers(indices)
         return f" in {units.plural(count, noun)}" if count else ""
 
     def describe_types(self, indices: Iterable[int]) -> str:
