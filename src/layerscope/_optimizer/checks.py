@@ -83,7 +83,7 @@ def run_reference(path: Path, probes: Sequence[Probe], runtime_ops: bool) -> Ref
     with open_checked(path, model) as run:
         for title, choices, origin, resized in probes:
             for feeds in choices:
-                with suppress(Exception if cases else ()):  # it need not take every size or value
+                with suppress(*[Exception] if cases else []):  # it need not take every input
                     cases.append(ReferenceCase(title, feeds, *run(feeds), origin, resized))
                     break
     if facts.draws:  # a failed run may have drawn numbers too, which no candidate's will

@@ -24,7 +24,7 @@ class ModelFacts(NamedTuple):
     checker_error: str | None
     file_bytes: int
     foreign_operators: set[str]
-    draws: Mapping[tuple[str, object], int]
+    draws: Counter[tuple[str, float | None]]
     epsilons: Counter[str]
     written_epsilons: Counter[str]  # before constants are folded and equal nodes merged
     precision: str
