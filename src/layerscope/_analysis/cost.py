@@ -231,5 +231,5 @@ def total_bytes(tensors: Sequence[Tensor]) -> int | None:
         shape, bits = tensor.shape, DTYPE_BITS.get(tensor.dtype or "")  # nbytes, without its calls
         if shape is None or bits is None:
             return None
-        total += (prod(shape) * bits + 7) // 8
+        total += tensor.stored_bytes or (prod(shape) * bits + 7) // 8
     return total

@@ -16,6 +16,7 @@ from contextvars import ContextVar
 from typing import TextIO, cast
 
 _is_silenced = ContextVar("is_silenced", default=False)
+_prints_to_stderr = ContextVar("prints_to_stderr", default=False)
 
 
 @contextmanager
@@ -31,6 +32,14 @@ def silence(*, native: bool = False) -> Iterator[None]:
             stack.enter_context(_null_descriptors.use())
         stack.callback(_is_silenced.reset, _is_silenced.set(True))
         warnings.filterwarnings("ignore", category=_SilencedWarning)
+        yield
+
+
+@contextmanager
+def print_to_stderr() -> Iterator[None]:
+    """Send this thread's prints to standard error. Warning filters last only for the block."""
+    with _python_filters.use(), ExitStack() as stack:
+        stack.callback(_prints_to_stderr.reset, _prints_to_stderr.set(True))
         yield
 
 
@@ -58,10 +67,11 @@ class _SharedChange:
 
 class _FilteredStream:
     def __init__(self, stream: TextIO | None) -> None:
-        self._stream = stream
+        self._stream, self._stderr = stream, sys.stderr
 
     def write(self, text: str) -> int:
-        return len(text) if _is_silenced.get() or not self._stream else self._stream.write(text)
+        stream = self._stderr if _prints_to_stderr.get() else self._stream
+        return len(text) if _is_silenced.get() or not stream else stream.write(text)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)

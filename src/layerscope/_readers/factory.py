@@ -7,13 +7,15 @@ import inspect
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
 from layerscope._base.errors import LayerscopeError, describe, missing_extra
 from layerscope._base.files import check_input_file
+from layerscope._base.lock import model_lock
+from layerscope._base.silence import print_to_stderr
 from layerscope._request import Source
 
 _FRAMEWORK_EXTRAS = {
@@ -29,7 +31,7 @@ def build(source: Source, location: str, name: str) -> Source:
     """Return the source with the built model, and with its factory's inputs if it gave any."""
     is_file = location.endswith(".py")
     folder = check_input_file(location, "model").resolve().parent if is_file else Path.cwd()
-    with _add_to_import_path(folder), redirect_stdout(sys.stderr), warnings.catch_warnings():
+    with model_lock, _add_to_import_path(folder), print_to_stderr():
         warnings.filterwarnings("ignore", "No ccache found")  # Paddle says it on every import
         factory = _find_attribute(_import_module(location), name, location)
         with _seed_generators():

@@ -51,6 +51,7 @@ class Tensor:
     dtype: str | None
     role: Role = "activation"
     base: str | None = None
+    stored_bytes: int | None = None  # of a sparse tensor
 
     @property
     def elements(self) -> int | None:
@@ -58,7 +59,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int | None:
-        return storage_bytes(self.elements, self.dtype)
+        return self.stored_bytes or storage_bytes(self.elements, self.dtype)
 
 
 @dataclass(frozen=True, slots=True)

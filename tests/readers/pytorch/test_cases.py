@@ -14,7 +14,8 @@ def test_counts_match_the_formula(name):
     module, args, kwargs = case()
     report = layerscope.summary(module, args=args, kwargs=kwargs)
     assert (report.totals.params, report.totals.macs) == (case.params, case.macs)
-    assert not report.uncounted
+    leaves_torch = name in ("reads_by_numpy", "reads_by_scripted_function")
+    assert [entry.op for entry in report.uncounted] == ["work outside PyTorch"] * leaves_torch
     assert sum(layer.own_macs for layer in report.layers) == case.macs
 
 

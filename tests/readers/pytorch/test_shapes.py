@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layerscope._readers.pytorch.calls import ModelCall
+from layerscope._readers.pytorch.failures import ForwardError
 from layerscope._readers.pytorch.shape_only import NeedsValues
-from layerscope._readers.pytorch.tracing import ForwardError, Tracer
+from layerscope._readers.pytorch.tracing import Tracer
 from tests.readers.pytorch.cases import Net
 
 sizes = st.integers(1, 5)

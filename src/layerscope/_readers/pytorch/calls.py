@@ -1,6 +1,7 @@
 """Turns the inputs that the user described into the arguments of one call."""
 
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
@@ -54,6 +55,11 @@ def signature(module: nn.Module) -> Signature:
     )
 
 
+def spec_names(module: nn.Module, specs: Sequence[InputSpec]) -> list[str]:
+    positional = iter(signature(module).positional)
+    return [spec.name or next(positional, "") for spec in specs]
+
+
 def named_inputs(module: nn.Module, call: ModelCall) -> list[tuple[str, torch.Tensor]]:
     """Return the tensors of a call in order, named after forward's parameters."""
     names = signature(module).positional
@@ -66,11 +72,11 @@ def named_inputs(module: nn.Module, call: ModelCall) -> list[tuple[str, torch.Te
 
 def input_device_and_dtype(module: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Return the device and the floating-point type that the module's inputs should have."""
-    for tensors in (module.parameters(), module.buffers()):
-        for tensor in tensors:
-            if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype.itemsize > 1):
-                return torch.device("cpu") if tensor.is_meta else tensor.device, tensor.dtype
-    return torch.device("cpu"), torch.float32
+    device, dtype = torch.device("cpu"), torch.float32
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype.itemsize > 1):
+            return device if tensor.is_meta else tensor.device, tensor.dtype.to_real()
+    return device, dtype
 
 
 def from_specs(

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +23,22 @@ def _open_error(path: Path, what: str, error: BaseException) -> LayerscopeError:
     )
 
 
+def check_archive(path: Path) -> None:
+    """Verify a file's checksums. torch ignores them, and would load wrong weights or crash."""
+    if not zipfile.is_zipfile(path):
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                with archive.open(member) as content:
+                    while member.CRC and content.read(2**22):  # torch can leave the checksum out
+                        pass
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
+        raise LayerscopeError(
+            f"{path} is damaged ({describe(error, 160)}). Save or download it again."
+        ) from error
+
+
 def open_script(path: Path) -> nn.Module:
     def load() -> nn.Module:
         return torch.jit.load(str(path), map_location="cpu")
@@ -34,7 +51,9 @@ def open_script(path: Path) -> nn.Module:
                 raise
         require("torchvision", "torchvision")  # importing it registers its operators
         return load()
-    except (RuntimeError, ValueError, OSError) as error:
+    except LayerscopeError:
+        raise
+    except Exception as error:
         raise _open_error(path, "TorchScript", error) from error
 
 

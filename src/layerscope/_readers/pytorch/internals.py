@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -15,7 +15,11 @@ from layerscope._base.errors import LayerscopeError, install_command
 from layerscope._records import Shape
 
 try:
-    from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+    from torch.utils._python_dispatch import (
+        TorchDispatchMode,
+        _disable_current_modes,
+        _get_current_dispatch_mode_stack,
+    )
 
     _make_wrapper = torch.Tensor._make_wrapper_subclass
     _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -36,6 +40,7 @@ Operator: TypeAlias = torch._ops.OperatorBase
 SCOPE_MARKER = "layerscope.scope"
 CALL_WITH_HOOKS = "_call_impl"
 NO_MEMORY = "Cannot access data pointer"  # torch's own words, where it takes none of ours
+_NO_VALUES = "The tensor has no values"
 _forbid_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # from 2.14
 _PLAIN = (nn.Parameter, torch.Tensor)
 
@@ -66,7 +71,8 @@ def storageless(
     """Make a tensor with no memory. C++ code that reads it gets an error, not a null pointer."""
     tensor = _make_wrapper(cls, shape, strides, 0, None, dtype, torch.strided, device)
     if _forbid_access:
-        _forbid_access(_storage_id(tensor), NO_MEMORY)
+        # torch's own operators read integers so: lengths and split points.
+        _forbid_access(_storage_id(tensor), NO_MEMORY if dtype.is_floating_point else _NO_VALUES)
     else:
         _forbid_writing(tensor)
     return tensor
@@ -155,8 +161,19 @@ def class_name(module: nn.Module) -> str:
     return type(uncompiled(module)).__name__
 
 
-def is_lazy_module(module: nn.Module) -> bool:
-    return "_initialize_hook" in vars(module)
+@contextmanager
+def allow_subclass_construction() -> Iterator[None]:
+    """Let `MyTensor(...)` work under a mode, where torch refuses it, by pausing the mode."""
+
+    def construct(cls: type, *args: object, **kwargs: object) -> object:
+        with nullcontext() if cls is torch.Tensor else _disable_current_modes():
+            return torch._C.TensorBase.__new__(cls, *args, **kwargs)
+
+    torch.Tensor.__new__ = staticmethod(construct)
+    try:
+        yield
+    finally:
+        del torch.Tensor.__new__
 
 
 def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
@@ -289,6 +306,21 @@ def stored_values(tensor: torch.Tensor) -> int | None:
     if tensor.layout is torch.strided or tensor.is_mkldnn:
         return None
     return int((tensor._values() if tensor.is_sparse else tensor.values()).numel())
+
+
+def sparse_bytes(tensor: torch.Tensor) -> int | None:
+    """Return the size of a sparse tensor's values and indices, or None for a dense one."""
+    if tensor.layout is torch.strided or tensor.is_mkldnn or tensor.is_nested:
+        return None
+    with _disable_current_modes():
+        if tensor.is_sparse:
+            parts = tensor._values(), tensor._indices()
+            return sum(part.nbytes for part in parts)
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            indices = tensor.crow_indices(), tensor.col_indices()
+        else:
+            indices = tensor.ccol_indices(), tensor.row_indices()
+        return sum(part.nbytes for part in (tensor.values(), *indices))
 
 
 def is_packed(value: object) -> bool:

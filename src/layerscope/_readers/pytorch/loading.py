@@ -1,7 +1,5 @@
 """Turns the model that the user named into a module and one call of it."""
 
-import itertools
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,19 +10,18 @@ import torch
 from torch import nn
 
 from layerscope._base.errors import LayerscopeError
+from layerscope._base.lock import model_lock
 from layerscope._base.silence import silence
 from layerscope._readers.pytorch import calls, hub, internals, nested, tracing, zoos
 from layerscope._readers.pytorch.calls import ModelCall
-from layerscope._readers.pytorch.scopes import list_modules
+from layerscope._readers.pytorch.input_types import choose_input_dtypes
 from layerscope._request import Array, InputSpec, Loaded, Source
 from layerscope._request.source import USUAL_INPUTS
 from layerscope._worker.adapters.torch import as_array
 
 _Model: TypeAlias = nn.Module | torch.export.ExportedProgram
-_INDEX_NAME = re.compile(r"(^|_)(ids|labels|lengths?)$|^(attention|decoder_attention)_mask$")
 _LENGTH_NAME = re.compile(r"(^|_)(lengths?|lens?)$")
-_FLOAT_NAMES = ("pixel_values", "input_values", "input_features", "inputs_embeds")
-_MAX_GUESSED = 4
+_NETWORK_ONLY = "Only the network is used, without the image processing and NMS of predict()."
 
 
 def load(source: Source, format: str, *, run: bool) -> Loaded:
@@ -32,7 +29,11 @@ def load(source: Source, format: str, *, run: bool) -> Loaded:
     zoo = source.model.partition(":")[0] if isinstance(source.model, str) else None
     name = path.name if path else source.model if zoo else None
     _check_options(source, zoo)
-    with silence():
+    if path:
+        from layerscope._readers.pytorch import files
+
+        files.check_archive(path)
+    with model_lock, silence():
         try:
             model = _open_model(source, format, weights=run or bool(source.checkpoint))
         except LayerscopeError:
@@ -46,17 +47,21 @@ def load(source: Source, format: str, *, run: bool) -> Loaded:
                 "with. Build it on the CPU, or give it weights with --checkpoint."
             )
         call, notes = _build_call(source, model, module)
-    if source.batch:
-        call = calls.with_batch(call, source.batch)
-    if notes:
-        notes = (notes[0].format(calls.describe_inputs(module, call)), *notes[1:])
+        if source.batch:
+            call = calls.with_batch(call, source.batch)
+        if notes:
+            notes = (notes[0].format(calls.describe_inputs(module, call)), *notes[1:])
+        if run:
+            call = calls.fill_meta_inputs(module, call)
+    if zoos.is_predictor(model):
+        notes += (_NETWORK_ONLY,)
     return Loaded(
         name or internals.class_name(model),
         format,
         source,
         path,
         module,
-        *(calls.fill_meta_inputs(module, call) if run else call),
+        *call,
         random_weights=bool(zoo) and not (source.pretrained or source.checkpoint),
         notes=notes,
     )
@@ -92,6 +97,8 @@ def _open_model(source: Source, format: str, *, weights: bool) -> _Model:
 
 def _load_module(model: _Model, source: Source) -> nn.Module:
     module = model if isinstance(model, nn.Module) else internals.module_of_program(model)
+    if zoos.is_predictor(module):
+        module = zoos.network_of(module)
     if source.checkpoint:
         from layerscope._readers.pytorch import pickles
 
@@ -109,23 +116,18 @@ def _build_call(
     keywords = source.kwargs or {}
     if source.args is not None or (not source.inputs and nested.tensors(keywords)):
         return ModelCall(tuple(source.args or ()), dict(keywords)), ()
-    if examples := getattr(model, "example_inputs", None) if model is not module else None:
+    if examples := not isinstance(model, nn.Module) and model.example_inputs:
         example = ModelCall(tuple(examples[0]), {**examples[1], **keywords})
         if source.inputs:
             return calls.resize_example(module, example, source.inputs), ()
         return example, ("The inputs are the example saved with the program: {}.",)
     specs = _add_default_inputs(source, module)
-    specs, notes = _fill_length_inputs(specs, _input_names(module, specs))
-    call = _choose_input_dtypes(module, specs, source)
+    specs, notes = _fill_length_inputs(specs, calls.spec_names(module, specs))
+    call = choose_input_dtypes(module, specs, source.kwargs or {})
     _check_required_inputs(module, call)
     if len(specs) > len(source.inputs):
         return call, (USUAL_INPUTS + ": {}. Choose others with --input.", *notes)
     return call, notes
-
-
-def _input_names(module: nn.Module, specs: Sequence[InputSpec]) -> list[str]:
-    positional = iter(calls.signature(module).positional)
-    return [spec.name or next(positional, "") for spec in specs]
 
 
 def _fill_length_inputs(
@@ -151,6 +153,8 @@ def _add_default_inputs(source: Source, module: nn.Module) -> tuple[InputSpec, .
     zoo, _, name = source.model.partition(":") if isinstance(source.model, str) else ("", "", "")
     if zoo == "torchvision" and not source.inputs:
         return zoos.torchvision_inputs(name, module)
+    if not source.inputs and zoos.is_ultralytics(module):
+        return zoos.ultralytics_inputs(module)
     if not source.inputs and isinstance(getattr(module, "pretrained_cfg", None), dict):
         return zoos.timm_inputs(module, source.arg or {})
     return source.inputs
@@ -168,56 +172,8 @@ def _check_required_inputs(module: nn.Module, call: ModelCall) -> None:
         )
 
 
-def _choose_input_dtypes(
-    module: nn.Module, specs: Sequence[InputSpec], source: Source
-) -> ModelCall:
-    """Give an input with no dtype that of the weights, or int64 if the model needs indices."""
-    names = _input_names(module, specs)
-    specs = [_set_dtype_from_name(spec, name) for spec, name in zip(specs, names, strict=True)]
-    free = [
-        index
-        for index, spec in enumerate(specs)
-        if not (spec.dtype or spec.items or names[index] in _FLOAT_NAMES)
-    ]
-
-    def call_with(types: Sequence[str | None]) -> ModelCall:
-        chosen = dict(zip(free, types, strict=False))
-        typed = [replace(s, dtype=chosen.get(index, s.dtype)) for index, s in enumerate(specs)]
-        return calls.from_specs(module, typed, source.kwargs or {})
-
-    flat = [len(specs[index].shape) <= 2 for index in free]  # as token ids usually are
-    has_embedding = bool(free) and _has_embedding(module)
-    if len(free) > _MAX_GUESSED or not (has_embedding or any(flat)):
-        return call_with(())
-    orders = [("int64", None) if has_embedding and is_flat else (None, "int64") for is_flat in flat]
-    tried = []
-    for types in itertools.product(*orders):
-        call = call_with(types)
-        if (reached := tracing.count_accepted_ops(module, call)) == math.inf:
-            return call
-        tried.append((reached, call))
-    return max(tried, key=lambda attempt: attempt[0])[1]
-
-
-def _set_dtype_from_name(spec: InputSpec, name: str) -> InputSpec:
-    if spec.dtype or spec.items:
-        return spec
-    if name.endswith("padding_mask"):
-        return replace(spec, dtype="bool")
-    if _INDEX_NAME.search(name) and len(spec.shape) <= 2:
-        return replace(spec, dtype="int64")
-    return spec
-
-
-def _has_embedding(module: nn.Module) -> bool:
-    return any(
-        "Embedding" in internals.class_name(inner)
-        or isinstance(inner, nn.Embedding | nn.EmbeddingBag)
-        for _, _, inner in list_modules(module)
-    )
-
-
 def feeds(loaded: Loaded) -> dict[str, Array]:
     module = tracing.module_of(loaded)
-    call = calls.fill_meta_inputs(module, ModelCall(loaded.args, loaded.kwargs))
+    with model_lock:
+        call = calls.fill_meta_inputs(module, ModelCall(loaded.args, loaded.kwargs))
     return {name: as_array(t.contiguous()) for name, t in calls.named_inputs(module, call)}

@@ -10,6 +10,7 @@ from torch import nn
 from layerscope._base.errors import LayerscopeError, describe, require
 from layerscope._base.files import PathLike, check_input_file
 from layerscope._readers.formats import BARE_WEIGHTS
+from layerscope._readers.pytorch.zoos import is_ultralytics
 from layerscope._worker.adapters.torch import deep_copy
 
 StateDict = Mapping[str, torch.Tensor]
@@ -56,7 +57,8 @@ def open_pickle(path: Path, *, trust: bool) -> nn.Module:
         candidates = [content.get("model"), *content.values()]
     for candidate in candidates:
         if isinstance(candidate, nn.Module):
-            return candidate
+            # ultralytics stores float16 weights, and runs them in float32.
+            return candidate.float() if is_ultralytics(candidate) else candidate
     if any(_find_state_dicts(content)):
         raise LayerscopeError(f"{path} {BARE_WEIGHTS.format(path=path)}")
     raise LayerscopeError(

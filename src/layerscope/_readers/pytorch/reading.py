@@ -8,8 +8,11 @@ from torch import nn
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, describe
 from layerscope._base.gc import pause_gc
+from layerscope._base.lock import model_lock
 from layerscope._readers.pytorch import calls, hub, internals, loading, tracing, weights
 from layerscope._readers.pytorch.calls import ModelCall
+from layerscope._readers.pytorch.failures import ForwardError
+from layerscope._readers.pytorch.outside import OUTSIDE_TORCH, outside_op
 from layerscope._readers.pytorch.scopes import NamedModule, list_modules
 from layerscope._readers.pytorch.shape_only import (
     LeavesTorch,
@@ -18,7 +21,7 @@ from layerscope._readers.pytorch.shape_only import (
     UntracedOperatorError,
 )
 from layerscope._readers.pytorch.shapes import RejectedError
-from layerscope._readers.pytorch.tracing import ForwardError, Tracer, is_on_meta
+from layerscope._readers.pytorch.tracing import Tracer, is_on_meta
 from layerscope._records import Graph
 from layerscope._request import Loaded
 
@@ -27,7 +30,7 @@ _DATA_DEPENDENT = (
 )
 _WORK_OUTSIDE_TORCH = (
     "The model passes tensors to code that can't be followed, such as numpy, a C++ extension or "
-    "a thread of its own. Any arithmetic there is not counted."
+    "a thread of its own. Any arithmetic there is not counted, so the totals are lower bounds."
 )
 _RANDOM_LAYERS = (
     "The model may skip layers at random in training (LayerDrop). The counts are for one run."
@@ -36,6 +39,11 @@ _RANDOM_WEIGHTS = "The model is on the meta device and needs values, so it ran w
 
 
 def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
+    with model_lock:
+        return _read(loaded, train, values)
+
+
+def _read(loaded: Loaded, train: bool, values: bool) -> Graph:
     module = tracing.module_of(loaded)
     layers = list_modules(module)
     failure: BaseException | None = None
@@ -48,7 +56,11 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
             failure = error
     progress.step(f"Running {loaded.name} to count it")
     graph = _add_notes(_read_by_running(loaded, failure, train, values), module)
-    if failure and _is_work_outside_torch(failure):
+    is_found = any(op.op == OUTSIDE_TORCH for op in graph.ops)
+    if failure and not is_found and _is_work_outside_torch(failure):
+        is_found, path = True, failure.path if isinstance(failure, ForwardError) else ""
+        graph = replace(graph, ops=(*graph.ops, outside_op(len(graph.ops), path)))
+    if is_found:
         graph = replace(graph, warnings=(*graph.warnings, _WORK_OUTSIDE_TORCH))
     if isinstance(failure, ReadsValues):
         graph = replace(graph, notes=(*graph.notes, _DATA_DEPENDENT))
@@ -78,7 +90,13 @@ def _read_by_running(
         source = replace(loaded.source, model=loaded.name)
         loaded, random_weights = loading.load(source, "torch", run=True), False
     call = calls.fill_meta_inputs(loaded.module, ModelCall(loaded.args, loaded.kwargs))
-    graph = Tracer(loaded.module, shape_only=False, train=train).graph(call, values=values)
+    try:
+        graph = Tracer(loaded.module, shape_only=False, train=train).graph(call, values=values)
+    except ForwardError:
+        if train:
+            raise
+        # The model may take a gradient in its forward pass, as force fields do.
+        graph = Tracer(loaded.module, shape_only=False, gradients=True).graph(call, values=values)
     return replace(graph, warnings=(*graph.warnings, _RANDOM_WEIGHTS)) if random_weights else graph
 
 

@@ -59,21 +59,23 @@ class Recorder(internals.OperatorMode):
     def __init__(self, scopes: Scopes, *, shape_only: bool) -> None:
         super().__init__()
         self.scopes = scopes
-        scopes.in_other_thread = self._wrap_in_mode
+        scopes.recorder = self
         self.shapes = ShapeExecutor() if shape_only else None
         self.ops: list[Op] = []
         self.error: Exception | None = None  # the last that an operator raised
+        self.failed_operands: Sequence[Tensor] = ()
         self.unowned_leaves: list[
             torch.Tensor
         ] = []  # tensors that take a gradient and that no layer holds
         self._records: dict[int, tuple[weakref.ref[torch.Tensor], Tensor]] = {}
         self._made: set[str] = set()
+        self._by_storage: dict[int, Tensor] = {}  # in a real run, the last record of each
         self._overwritten: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
         self._resizable: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._numbers = itertools.count(1)
 
     def close(self) -> None:
-        self.scopes.in_other_thread = lambda forward: forward  # no cycle, so all is freed at once
+        self.scopes.recorder = None  # no cycle, so all is freed at once
         if self.shapes:
             self.shapes.close()
         with torch.inference_mode():
@@ -85,23 +87,32 @@ class Recorder(internals.OperatorMode):
 
     def forget_tensors(self) -> None:
         self._records.clear()
+        self._by_storage.clear()
+
+    def has_seen(self, tensor: torch.Tensor) -> bool:
+        found = self._records.get(id(tensor))
+        return bool(found and found[0]() is tensor)
 
     @contextmanager
     def recording(self) -> Iterator[list[Op]]:
         """Yield the list that receives the operators of the block."""
         self.ops = []
-        with self:
+        with self, nullcontext() if self.shapes else internals.allow_subclass_construction():
             yield self.ops
 
     def declare(
         self, tensor: torch.Tensor, name: str, role: Role, base: str | None = None
     ) -> Tensor:
         shape: Shape | None
+        stored_bytes = None
         if type(tensor) is ShapeOnlyTensor:
             shape, _, dtype = tensor.known_layout
         else:
             shape, dtype = internals.shape(tensor), tensor.dtype
-        record = Tensor(name, shape, dtype_name(dtype), role, base)
+            stored_bytes = internals.sparse_bytes(tensor)
+        record = Tensor(name, shape, dtype_name(dtype), role, base, stored_bytes)
+        if not self.shapes and role == "activation":
+            self._by_storage[internals.storage_id(tensor)] = record
         self._records[id(tensor)] = weakref.ref(tensor), record
         return record
 
@@ -112,6 +123,11 @@ class Recorder(internals.OperatorMode):
             return found[1]
         if name := self.scopes.weight_names.get(id(tensor)):
             return self.declare(tensor, name, "weight")
+        if self._by_storage and type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            # Wrapping a tensor in a subclass makes a new object, and calls no operator.
+            plain = self._by_storage.get(internals.storage_id(tensor))
+            if plain and plain.shape == internals.shape(tensor):
+                return plain
         if tensor.requires_grad and tensor.is_leaf:
             self.unowned_leaves.append(tensor)
         role: Role = "weight" if isinstance(tensor, torch.nn.Parameter) else "constant"
@@ -127,7 +143,7 @@ class Recorder(internals.OperatorMode):
             with self:
                 return internals.decompose(operator, args, kwargs)
         if schema.higher_order and info.rule is None and any(map(callable, args)):
-            return operator(*[self._wrap_in_mode(a) if callable(a) else a for a in args], **kwargs)
+            return operator(*[self.wrap_in_mode(a) if callable(a) else a for a in args], **kwargs)
         if schema.name == internals.SCOPE_MARKER:
             self.scopes.mark(*args)
             return None
@@ -139,7 +155,7 @@ class Recorder(internals.OperatorMode):
         try:
             result = self._run(operator, call, operands, info.heavy)
         except Exception as error:
-            self.error = error
+            self.error, self.failed_operands = error, inputs
             raise
         if schema.name in _SAME_TENSOR:
             self._records[id(result)] = weakref.ref(result), inputs[0]
@@ -147,7 +163,7 @@ class Recorder(internals.OperatorMode):
             self._record_op(info, call, inputs, result)
         return result
 
-    def _wrap_in_mode(self, branch: Forward) -> Forward:
+    def wrap_in_mode(self, branch: Forward) -> Forward:
         """Record `branch` too. New threads and the bodies of loops start outside any mode."""
 
         def run(*args: object, **kwargs: object) -> object:
@@ -175,7 +191,8 @@ class Recorder(internals.OperatorMode):
             record = self.record_of(tensor)
             if (record.base or record.name) not in self._made and internals.is_strided(tensor):
                 self._resizable.setdefault(id(tensor), (tensor, tensor.data))
-                region = (tensor.data_ptr(), tensor.shape, tensor.stride())
+                start = internals.storage_id(tensor), tensor.storage_offset()
+                region = (*start, tensor.shape, tensor.stride())
                 if region not in self._overwritten:
                     self._overwritten[region] = tensor.data, tensor.clone()
 

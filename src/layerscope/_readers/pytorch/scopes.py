@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -60,24 +60,37 @@ def _shapes(value: object) -> tuple[Shape | None, ...]:
     return tuple([internals.shape(tensor) for tensor in nested.tensors(value)])
 
 
+class _Recorder(Protocol):
+    def has_seen(self, tensor: torch.Tensor) -> bool: ...
+
+    def wrap_in_mode(self, branch: Forward) -> Forward: ...
+
+
 class _ThreadScope(threading.local):
     def __init__(self) -> None:
         self.path = ""
         self.outer: list[str] = []
+        self.is_foreign = False
 
 
 class Scopes:
-    """`current.path` is the running layer. `in_other_thread` wraps calls in other threads."""
+    """`current.path` is the layer that is running in this thread."""
 
     def __init__(self, layers: Sequence[NamedModule]) -> None:
         self.current = _ThreadScope()
         self.failure: Failure | None = None
         self.weight_names: dict[int, str] = {}
-        self.types = {layer.path: internals.class_name(layer.module) for layer in layers}
-        self.in_other_thread: Callable[[Forward], Forward] = lambda forward: forward
+        self.types: dict[str, str] = {}
+        self.recorder: _Recorder | None = None
         self._thread = threading.get_ident()
-        self._parents = {layer.path: layer.parent for layer in layers}
+        self._older_threads = {thread.ident for thread in threading.enumerate()}
+        self._parents: dict[str, str | None] = {}
+        self.add_layers(layers)
         self.reset()
+
+    def add_layers(self, layers: Sequence[NamedModule]) -> None:
+        for path, parent, module in layers:
+            self.types[path], self._parents[path] = internals.class_name(module), parent
 
     def reset(self) -> None:
         self._calls: dict[str, int] = {}
@@ -108,13 +121,14 @@ class Scopes:
     def wrap_forward(self, path: str, forward: Forward, original: Forward) -> Forward:
         def run(*args: object, **kwargs: object) -> object:
             inputs = (*args, *kwargs.values()) if kwargs else args
-            depth = len(self.current.outer)
+            depth, call = len(self.current.outer), forward
+            if not depth and threading.get_ident() != self._thread:
+                if not (self.recorder and self._is_helper_thread(path, inputs)):
+                    return self._call_untracked(original, args, kwargs)
+                call = self.recorder.wrap_in_mode(forward)
             self.enter(path, inputs)
             try:
-                in_main_thread = threading.get_ident() == self._thread
-                result = (forward if in_main_thread else self.in_other_thread(forward))(
-                    *args, **kwargs
-                )
+                result = call(*args, **kwargs)
             except BaseException as error:
                 self._unwind(error, path, inputs, depth)
                 raise
@@ -123,6 +137,22 @@ class Scopes:
 
         run.__wrapped__ = original  # type: ignore[attr-defined]  # models inspect its signature
         return run
+
+    def _is_helper_thread(self, path: str, inputs: object) -> bool:
+        """Return whether this thread works for the recorded call, and not for another caller."""
+        if not path or self.current.is_foreign or not self.recorder:
+            return False
+        is_new = threading.get_ident() not in self._older_threads
+        return is_new or any(map(self.recorder.has_seen, nested.tensors(inputs)))
+
+    def _call_untracked(
+        self, forward: Forward, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
+        was_foreign, self.current.is_foreign = self.current.is_foreign, True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self.current.is_foreign = was_foreign
 
     def _unwind(self, error: BaseException, path: str, inputs: object, depth: int) -> None:
         """Record the failing layer, and leave the layers that a failed program left open."""

@@ -44,8 +44,8 @@ class UntracedOperatorError(RuntimeError):
         self.computes = not any(internals.schema(operator).aliases)
 
 
-def _refuse_memory(*args: object, **kwargs: object) -> NoReturn:
-    raise LeavesTorch
+def _refuse_memory(tensor: torch.Tensor, *args: object, **kwargs: object) -> NoReturn:
+    raise LeavesTorch if tensor.numel() > 1 else ReadsValues
 
 
 def _refuse_values(*args: object, **kwargs: object) -> NoReturn:
@@ -106,6 +106,7 @@ class ShapeExecutor:
         ] = {}  # results by storage, kept so that ids stay unique
         self._stale: set[int] = set()
         self._marked: list[torch.Tensor] = []
+        self._skipped_random = False
 
     def close(self) -> None:
         for tensor in self._marked:
@@ -120,7 +121,16 @@ class ShapeExecutor:
     def should_compute(
         self, call: Invocation, operands: Sequence[torch.Tensor], heavy: bool
     ) -> bool:
-        """Return whether to compute values. A `heavy` operator on weights is never computed."""
+        """Return whether to compute values."""
+        is_cheap = self._is_cheap(call, operands, heavy)
+        if not heavy and "nondeterministic_seeded" in call.schema.tags:
+            # After a skipped draw, the generator no longer gives the values of a real run.
+            self._skipped_random |= not (is_cheap or torch.is_grad_enabled())
+            return is_cheap and not self._skipped_random
+        return is_cheap
+
+    def _is_cheap(self, call: Invocation, operands: Sequence[torch.Tensor], heavy: bool) -> bool:
+        """Return whether the result is small and known. `heavy` work on weights is never cheap."""
         if any(map(self.is_shape_only, operands)):
             return False
         if any(call.schema.aliases) and not call.schema.written:

@@ -1,5 +1,7 @@
 """Restores a user's model, and torch's settings, after the model has run."""
 
+import functools
+import inspect
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from layerscope._analysis.layers import MAX_DEPTH
+from layerscope._base.lock import model_lock
 from layerscope._readers.pytorch import internals, nested
 
 MAX_COPIED_BYTES = 2**30
 """Parameters beyond this are not copied for safe keeping, as that would double the memory."""
+_FRAMES_PER_LAYER = 12
+_MODE_NAMES = ("mode", "training", "train", "is_train", "is_training", "train_mode")
 
 _Setting = tuple[Callable[[], object], Callable[[Any], object]]
 
@@ -33,6 +39,7 @@ _SETTINGS: Sequence[_Setting] = (
     _attribute_accessors(torch.backends.cudnn, "deterministic"),
     _attribute_accessors(torch.backends.mkldnn, "enabled"),
     (random.getstate, random.setstate),
+    (sys.getrecursionlimit, sys.setrecursionlimit),
 )
 
 
@@ -46,11 +53,13 @@ def preserve_state(
     torch's settings and the random generators. A caller that guards against in-place writes
     itself, or must not use more memory, turns `copy_values` off.
     """
-    modules = list(module.modules())
     with ExitStack() as stack:
         stack.enter_context(preserved_globals())
+        modules = list(module.modules())
         stack.callback(_snapshot_attributes(modules))
-        stack.callback(_snapshot_tensors(modules, _tensors_to_back_up(modules, copy_values)))
+        tensors = _registered_tensors(modules)
+        stack.callback(_snapshot_tensors(tensors, _tensors_to_back_up(modules, copy_values)))
+        stack.enter_context(preserve_gradients(tensors))
         _replace_lazy_tensors(modules)
         _set_mode(modules, train)
         yield
@@ -58,34 +67,38 @@ def preserve_state(
 
 @contextmanager
 def preserved_globals() -> Iterator[None]:
-    """Restore torch's settings and the random generators of torch, numpy and Python."""
-    settings = [(get, put, get()) for get, put in _SETTINGS]
-    generators = [(torch.set_rng_state, torch.get_rng_state())]
-    if torch.cuda.is_initialized():
-        generators.append((torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
-    if numpy_random := sys.modules.get("numpy.random"):
-        generators.append((numpy_random.set_state, numpy_random.get_state()))
-    try:
-        yield
-    finally:
-        for get, put, value in settings:
-            if get() != value:
-                put(value)
-        for put, state in generators:
-            put(state)
+    """Restore torch's settings and the random generators. Other threads wait for the block."""
+    with model_lock:
+        settings = [(get, put, get()) for get, put in _SETTINGS]
+        generators = [(torch.set_rng_state, torch.get_rng_state())]
+        if torch.cuda.is_initialized():
+            generators.append((torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
+        if numpy_random := sys.modules.get("numpy.random"):
+            generators.append((numpy_random.set_state, numpy_random.get_state()))
+        sys.setrecursionlimit(sys.getrecursionlimit() + _FRAMES_PER_LAYER * MAX_DEPTH)
+        try:
+            yield
+        finally:
+            for get, put, value in settings:
+                if get() != value:
+                    put(value)
+            for put, state in generators:
+                put(state)
 
 
 @contextmanager
 def preserve_gradients(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """Set the tensors' gradients aside, so that a backward pass in the block adds to none."""
     saved = [(tensor, tensor.grad) for tensor in tensors if tensor.is_leaf]
-    for tensor, _ in saved:
-        tensor.grad = None
+    for tensor, gradient in saved:
+        if gradient is not None:
+            tensor.grad = None
     try:
         yield
     finally:
         for tensor, gradient in saved:
-            tensor.grad = gradient
+            if tensor.grad is not gradient:
+                tensor.grad = gradient
 
 
 def reseed() -> None:
@@ -111,8 +124,11 @@ def _snapshot_attributes(modules: Sequence[nn.Module]) -> Callable[[], None]:
         for module, cls, state in saved:
             if type(module) is not cls:  # a lazy layer changes its class on the first call
                 module.__class__ = cls
-            vars(module).clear()
-            vars(module).update(state)
+            attributes = vars(module)  # never emptied, as another thread may be using it
+            attributes.update(state)
+            if len(attributes) > len(state):
+                for name in attributes.keys() - state.keys():
+                    del attributes[name]
         restore_members()
         for module, attributes in scripted:
             for name, value in attributes.items():
@@ -155,10 +171,10 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _snapshot_tensors(
-    modules: Sequence[nn.Module], copied: Sequence[torch.Tensor]
+    tensors: Sequence[torch.Tensor], copied: Sequence[torch.Tensor]
 ) -> Callable[[], None]:
     """Return a function that undoes `.data = ...`, `requires_grad_()` and writes to `copied`."""
-    saved = [(tensor, tensor.data, tensor.requires_grad) for tensor in _registered_tensors(modules)]
+    saved = [(tensor, tensor.data, tensor.requires_grad) for tensor in tensors]
     values = [(tensor.data, tensor.data.to("cpu", copy=True)) for tensor in copied]
 
     def restore() -> None:
@@ -178,17 +194,31 @@ def _snapshot_tensors(
 def _replace_lazy_tensors(modules: Sequence[nn.Module]) -> None:
     """Give each lazy layer new tensors, because the first call fills them in place."""
     for module in modules:
-        if internals.is_lazy_module(module):
-            for table in internals.tensor_tables(module):
-                for name, tensor in table.items():
-                    if nn.parameter.is_lazy(tensor):
-                        table[name] = type(tensor)(
-                            tensor.requires_grad, device=tensor.device, dtype=tensor.dtype
-                        )
+        for table in internals.tensor_tables(module):
+            for name, tensor in table.items():
+                if nn.parameter.is_lazy(tensor):
+                    table[name] = type(tensor)(
+                        tensor.requires_grad, device=tensor.device, dtype=tensor.dtype
+                    )
 
 
 def _set_mode(modules: Sequence[nn.Module], train: bool) -> None:
+    """Switch the mode. A `train` or `eval` that has another job is hidden, from converters too."""
+    for module in modules:
+        if type(module).train is not nn.Module.train and not _switches_mode(module.train):
+            vars(module)["train"] = functools.partial(nn.Module.train, module)
+        if type(module).eval is not nn.Module.eval:
+            vars(module)["eval"] = functools.partial(nn.Module.eval, module)
     # A frozen script has no flag, and an exported module refuses: their mode is built in.
     if any(getattr(module, "training", train) != train for module in modules):
         with suppress(NotImplementedError):
             modules[0].train(train)
+
+
+def _switches_mode(train: Callable[..., object]) -> bool:
+    """Return whether an overridden `train` takes a mode, as nn.Module's does. Others may train."""
+    parameters = inspect.signature(train).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return (
+        len(named) == 1 and named[0].name in _MODE_NAMES and not isinstance(named[0].default, str)
+    )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -15,25 +15,23 @@ from layerscope._readers.pytorch import (
     decoding,
     internals,
     nested,
+    outside,
     programs,
     shape_only,
     weights,
 )
 from layerscope._readers.pytorch.calls import ModelCall
+from layerscope._readers.pytorch.failures import ForwardError, forward_error
 from layerscope._readers.pytorch.recorder import UNOWNED_PREFIX, Recorder, drop_unused_outputs
 from layerscope._readers.pytorch.scopes import NamedModule, Scopes, list_modules, track_calls
 from layerscope._readers.pytorch.state import preserve_gradients, preserve_state, reseed
-from layerscope._records import Backward, Graph, Op, Tensor
+from layerscope._records import Backward, Graph, Op, Shape, Tensor, Weight
 from layerscope._request import Loaded
 
 _UNREGISTERED = (
     "The model uses {:,} parameters that none of its modules holds, so they are not in its totals. "
     "Make layers in __init__, and keep them in an nn.ModuleList and not in a plain list."
 )
-
-
-class ForwardError(LayerscopeError):
-    """The model's own code raised an exception."""
 
 
 def module_of(loaded: Loaded) -> nn.Module:
@@ -63,31 +61,6 @@ def has_untraceable_readers(layers: Sequence[NamedModule]) -> bool:
     return bool(homes - {"torch", "transformers"})
 
 
-def count_accepted_ops(module: nn.Module, call: ModelCall) -> float:
-    """Count the operators that run before one rejects the inputs. Infinity means none does."""
-    on_meta = is_on_meta(module)
-    if on_meta or not has_untraceable_readers(list_modules(module)):
-        try:
-            return _count_until_error(Tracer(module, shape_only=True), call)
-        except shape_only.NeedsValues as error:
-            if not error.__cause__:
-                return math.inf
-            if on_meta:
-                return 0
-    return _count_until_error(
-        Tracer(module, shape_only=False), calls.fill_meta_inputs(module, call)
-    )
-
-
-def _count_until_error(tracer: "Tracer", call: ModelCall) -> float:
-    try:
-        tracer.graph(call, decode=False)
-    except ForwardError as error:
-        if not isinstance(error.__cause__, shape_only.UntracedOperatorError):
-            return len(tracer.recorder.ops)
-    return math.inf
-
-
 def _count_unregistered_parameters(ops: Sequence[Op]) -> int:
     """Count the parameters that no module holds. Copies only initialise a temporary layer."""
     used = {
@@ -99,8 +72,15 @@ def _count_unregistered_parameters(ops: Sequence[Op]) -> int:
     return sum(used.values())
 
 
+def _parameter_shapes(records: Sequence[Weight]) -> dict[str, Shape]:
+    return {weight.name: weight.shape for weight in records if not weight.buffer}
+
+
 class Tracer:
-    """Records one call. With `shape_only`, it raises NeedsValues if shapes are not enough."""
+    """Records one call. With `shape_only`, it raises NeedsValues if shapes are not enough.
+
+    `gradients` turns autograd on in eval mode, for a forward pass that takes a gradient.
+    """
 
     def __init__(
         self,
@@ -108,28 +88,34 @@ class Tracer:
         *,
         shape_only: bool,
         train: bool = False,
+        gradients: bool = False,
         layers: Sequence[NamedModule] = (),
     ) -> None:
         self.module, self.shape_only, self.train = module, shape_only, train
         self.layers = layers or list_modules(module)
-        self._originals: list[torch.Tensor] = []
+        self._gradients = train or gradients
         self.scopes = Scopes(self.layers)
         self.recorder = Recorder(self.scopes, shape_only=shape_only)
 
     def graph(self, call: ModelCall, *, values: bool = False, decode: bool = True) -> Graph:
         with self._instrument_model(call):
-            if any(map(internals.is_lazy_module, (layer.module for layer in self.layers))):
+            if weights.has_lazy_tensors(self.layers):
                 self._initialize_lazy_layers(call)
-            tensors = weights.module_tensors(self.layers)
-            listed = weights.weight_records(tensors, self.layers, values=values)
-            self._originals = [weight.tensor for weight in tensors]
-            self._substitute_weights(tensors)
-            graph = replace(self._forward(call), weights=listed)
+            graph = self._trace(call, values)
+            if self._has_new_weights(graph):
+                self._start_again()
+                graph = self._trace(call, values)
             if decode and not self.train:
                 graph = decoding.add_decode_step(
                     graph, self.module, self._copy_inputs(call), self.recorder
                 )
         return graph
+
+    def _trace(self, call: ModelCall, values: bool) -> Graph:
+        tensors = weights.module_tensors(self.layers)
+        listed = weights.weight_records(tensors, self.layers, values=values)
+        self._substitute_weights(tensors)
+        return replace(self._forward(call), weights=listed)
 
     @contextmanager
     def _instrument_model(self, call: ModelCall) -> Iterator[None]:
@@ -142,20 +128,40 @@ class Tracer:
             stack.callback(nested.snapshot_containers([*call.args, *call.kwargs.values()]))
             stack.enter_context(internals.disable_fusion())
             stack.callback(self.recorder.close)
-            torch.set_grad_enabled(self.train)
+            torch.set_grad_enabled(self._gradients)
             torch.backends.mha.set_fastpath_enabled(False)  # it would hide the layers inside
             reseed()
-            for layer in self.layers:
-                track_calls(self.scopes, layer, programs.traceable_forward(layer, self.scopes))
+            self._track_layers(self.layers)
             yield
+
+    def _track_layers(self, layers: Sequence[NamedModule]) -> None:
+        for layer in layers:
+            track_calls(self.scopes, layer, programs.traceable_forward(layer, self.scopes))
 
     def _initialize_lazy_layers(self, call: ModelCall) -> None:
         """Call the model once, so that creating lazy weights is not counted as its work."""
         inputs = self._copy_inputs(call)
-        with torch.no_grad(), self.recorder.recording():
+        with torch.set_grad_enabled(self._gradients and not self.train), self.recorder.recording():
             self._call(inputs)
+        self._start_again()
+
+    def _start_again(self) -> None:
+        """Forget the last call, and follow the layers that it added to the model."""
+        known, self.layers = set(self.scopes.types), list_modules(self.module)
+        added = [layer for layer in self.layers if layer.path not in known]
+        self.scopes.add_layers(added)
+        self._track_layers(added)
         self.scopes.reset()
         self.recorder.forget_tensors()
+
+    def _has_new_weights(self, graph: Graph) -> bool:
+        """Return whether the call created parameters, or gave empty ones their size."""
+        is_suspect = graph.warnings or self.recorder.unowned_leaves
+        if not is_suspect and all(all(weight.shape) for weight in graph.weights):
+            return False  # it used no unregistered parameter, and had no empty one
+        layers = list_modules(self.module)
+        now = weights.weight_records(weights.module_tensors(layers), layers, values=False)
+        return _parameter_shapes(now) != _parameter_shapes(graph.weights)
 
     def _substitute_weights(self, tensors: Sequence[weights.ModuleTensor]) -> None:
         """Replace the meta tensors, and the tensors that would receive a gradient."""
@@ -206,9 +212,12 @@ class Tracer:
         named = {id(t): (name, t) for name, t in reversed(calls.named_inputs(self.module, call))}
         inputs = [recorder.declare(t, name, "activation") for name, t in named.values()][::-1]
         saved: list[Tensor] = []
-        with recorder.recording() as ops, self._record_saved_tensors(saved):
+        monitor = nullcontext() if self.shape_only else outside.ExitMonitor(recorder)
+        with recorder.recording() as ops, self._record_saved_tensors(saved), monitor:
             result = self._call(call)
         outputs = tuple(map(recorder.record_of, nested.tensors(result)))
+        if not self.shape_only:
+            ops += list(outside.find_outside_writes(ops, outputs))
         modules = tuple(self.scopes.modules())  # before a checkpointed layer runs again
         backward = None
         if self.train:
@@ -242,7 +251,7 @@ class Tracer:
         loss = result.get("loss") if isinstance(result, dict) else None
         roots = [t for t in nested.tensors(result if loss is None else loss) if t.requires_grad]
         with (
-            preserve_gradients(self._originals + self.recorder.unowned_leaves),
+            preserve_gradients(self.recorder.unowned_leaves),
             self.recorder.recording() as ops,
         ):
             try:
@@ -259,17 +268,5 @@ class Tracer:
         except LayerscopeError:
             raise
         except (Exception, SystemExit) as error:
-            raise ForwardError(self._explain_failure(error, call)) from error
-
-    def _explain_failure(self, error: BaseException, call: ModelCall) -> str:
-        failure, where = self.scopes.failure, "The model"
-        if failure and failure.path:
-            shapes = ", ".join(calls.shape_text(s) for s in failure.input_shapes if s is not None)
-            where = f"The layer {failure.path} ({failure.type})" + (shapes and f", given {shapes},")
-        cause = programs.describe_cause(error, self.recorder.error).rstrip(".")
-        given = calls.describe_inputs(self.module, call, dtypes=True) or "none"
-        mode = " in training mode" if self.train else ""
-        return (
-            f"{where} raised {cause}. The model's inputs were {given}. Give shapes and types that "
-            f"it accepts{mode} with --input, the batch included (1x3x224x224, 1x128:int64)."
-        )
+            inputs = calls.describe_inputs(self.module, call, dtypes=True)
+            raise forward_error(error, self.recorder, inputs, self.train) from error

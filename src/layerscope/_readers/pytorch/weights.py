@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from layerscope._readers.pytorch import internals
 from layerscope._readers.pytorch.scopes import NamedModule
@@ -38,7 +39,12 @@ def module_tensors(layers: Sequence[NamedModule]) -> list[ModuleTensor]:
                 if tensor is not None and id(tensor) not in found:
                     label = f"{path}.{name}" if path else name
                     found[id(tensor)] = ModuleTensor(label, path, tensor, buffer == 1)
-    return [weight for weight in found.values() if not torch.nn.parameter.is_lazy(weight.tensor)]
+    return [weight for weight in found.values() if not nn.parameter.is_lazy(weight.tensor)]
+
+
+def has_lazy_tensors(layers: Sequence[NamedModule]) -> bool:
+    tables = [table for layer in layers for table in internals.tensor_tables(layer.module)]
+    return any(nn.parameter.is_lazy(tensor) for table in tables for _, tensor in table.items())
 
 
 def weight_records(
@@ -84,9 +90,19 @@ def _weight_record(weight: ModuleTensor, values: bool) -> Weight:
     if parts := internals.inner_tensors(tensor):  # a quantised subclass poses as floats
         dtype = dtype_name(max(parts, key=lambda part: part.nbytes).dtype)
         nbytes = sum(part.nbytes for part in parts)
+    if (stored := internals.sparse_bytes(tensor)) is not None:
+        nbytes = stored
+    if buffer and tensor.is_mkldnn:
+        buffer = not _is_mkldnn_parameter(weight)
     statistics = _value_statistics(tensor) if values else None
     trainable = not buffer and tensor.requires_grad
     return Weight(name, path, shape, dtype, nbytes, buffer, trainable, statistics)
+
+
+def _is_mkldnn_parameter(weight: ModuleTensor) -> bool:
+    """Recognise a parameter that `to_mkldnn` made a buffer. It also adds biases of zeros."""
+    name = weight.name.rpartition(".")[2]
+    return name == "weight" or (name == "bias" and bool(weight.tensor.to_dense().any()))
 
 
 def _value_statistics(tensor: torch.Tensor) -> WeightValues | None:

@@ -102,3 +102,31 @@ def timm_inputs(module: nn.Module, arguments: Mapping[str, Any]) -> tuple[InputS
     size = arguments.get("img_size") or sides
     sides = (size, size) if isinstance(size, int) else size
     return (InputSpec((1, arguments.get("in_chans", channels), *sides)),)
+
+
+def is_predictor(model: object) -> bool:
+    """Recognise a wrapper such as ultralytics' YOLO, which has `predict` and no `forward`."""
+    cls = type(model)
+    has_no_forward = getattr(cls, "forward", None) is nn.Module.forward
+    return has_no_forward and hasattr(cls, "predict") and hasattr(model, "model")
+
+
+def network_of(predictor: nn.Module) -> nn.Module:
+    if not isinstance(predictor.model, nn.Module):
+        raise LayerscopeError(
+            f"This {type(predictor).__name__} runs {predictor.model}, and not a PyTorch module. "
+            "Give that file itself."
+        )
+    return predictor.model
+
+
+def is_ultralytics(module: nn.Module) -> bool:
+    return any(cls.__module__ == "ultralytics.nn.tasks" for cls in type(module).__mro__)
+
+
+def ultralytics_inputs(module: nn.Module) -> tuple[InputSpec, ...]:
+    """Return an image of the size that the model was trained at, or else ultralytics' default."""
+    settings = getattr(module, "args", {})
+    size = (settings if isinstance(settings, dict) else vars(settings)).get("imgsz", 640)
+    sides = (size, size) if isinstance(size, int) else tuple(size)
+    return (InputSpec((1, module.yaml.get("channels", 3), *sides)),)
