@@ -23,7 +23,8 @@ command = report_command(
         list[str],
         "REWRITE",
         "Make these even where they are no faster here: fold-batchnorm, focus-conv, "
-        "spp-cascade, shuffle-gather, mish-sigmoid, fuse-hardswish, fuse-layernorm, fuse-gelu, "
+        "spp-cascade, shuffle-gather, onehot-gather, pool-first, mish-sigmoid, fuse-hardswish, "
+        "fuse-attention, fuse-layernorm, fuse-gelu, fold-scales, merge-convs, conv1d-2d, "
         "freeze-initializers, int8, fp16.",
     ),
     switch("runtime_ops", "Allow operators that only ONNX Runtime has."),

@@ -8,7 +8,7 @@ from onnx_ir.passes import common as passes
 from layerscope._onnx import editing as e
 from layerscope._onnx.editing import Editor
 from layerscope._onnx.folding import fold_constants
-from layerscope._onnx.rewrites import convolutions
+from layerscope._onnx.rewrites import affine, convolutions
 
 _MAX_SWEEPS = 4
 
@@ -17,7 +17,7 @@ def clean(model: ir.Model) -> None:
     """`tidy`, then fold BatchNorm, channel scales and padding into their convolutions."""
     tidy(model)
     editor = Editor(model)
-    rules = (convolutions.fold_batchnorm, convolutions.fold_channelwise, convolutions.fold_padding)
+    rules = (convolutions.fold_batchnorm, affine.fold_channelwise, convolutions.fold_padding)
     for _ in range(_MAX_SWEEPS):
         if not sum(map(editor.rewrite, rules)):
             break
@@ -94,9 +94,23 @@ def _does_nothing(node: ir.Node, data: ir.Value) -> bool:
             return bool(order and order == sorted(order))
         case "Reshape" | "Expand" | "Flatten":
             return e.dims(data) is not None and e.dims(data) == e.dims(node.outputs[0])
+        case "Slice":
+            return _takes_everything(node, data)
         case "Mul" | "Div":  # exactly 1: anything near it is there for a reason
             return e.scalar(node.inputs[1]) == 1 and not _adds_an_axis(node, data)
     return False
+
+
+def _takes_everything(node: ir.Node, data: ir.Value) -> bool:
+    starts, ends, axes, steps = (e.constant(e.operand(node, index)) for index in range(1, 5))
+    if starts is None or ends is None or not all(map(e.is_constant, filter(None, node.inputs[3:]))):
+        return False
+    sizes, indices = e.dims(data), range(ends.size) if axes is None else axes.tolist()
+    lengths = [sizes[axis] if sizes else "?" for axis in indices]
+    whole = [length if isinstance(length, int) else e.TO_THE_END for length in lengths]
+    return not starts.any() and bool(
+        np.all(ends >= whole) and (steps is None or np.all(steps == 1))
+    )
 
 
 def _adds_an_axis(node: ir.Node, data: ir.Value) -> bool:

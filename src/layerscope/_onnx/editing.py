@@ -14,6 +14,17 @@ from layerscope._request import Array
 Dims = tuple[int | str, ...]
 """Sizes, with a symbol for each free one."""
 
+TO_THE_END = 2**31 - 1
+"""A Slice that ends here or later takes the rest of an axis of any size."""
+
+# fmt: off
+ELEMENTWISE = (
+    "Abs", "Add", "Clip", "Div", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish",
+    "LeakyRelu", "Log", "Max", "Min", "Mish", "Mul", "Neg", "Pow", "Reciprocal", "Relu", "Selu",
+    "Sigmoid", "Softplus", "Sqrt", "Sub", "Sum", "Tanh",
+)
+# fmt: on
+
 # Nodes that draw numbers. A Dropout does so only when its third input says that it is training.
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform")
 
@@ -60,11 +71,22 @@ def constant(value: ir.Value | None) -> Array | None:
 
 
 def scalar(value: ir.Value | None) -> float | None:
-    """The number in a constant of one element and at most one axis. More axes could broadcast."""
+    """The number in a constant of one element, unless its axes could add axes to a result."""
     tensor = value.const_value if value is not None and is_constant(value) else None
-    if tensor is None or tensor.size != 1 or len(tensor.shape) > 1 or tensor.dtype.is_string():
+    if value is None or tensor is None or tensor.size != 1 or tensor.dtype.is_string():
         return None
+    for consumer in value.consumers() if len(tensor.shape) > 1 else ():
+        others = [other for other in consumer.inputs if other is not None and other is not value]
+        if all(len(dims(other) or ()) < len(tensor.shape) for other in others):
+            return None
     return float(tensor.numpy().real.item())
+
+
+def axes(node: ir.Node) -> list[int] | None:
+    """The axes of a reduction, Squeeze or Unsqueeze: an attribute, or an input in newer opsets."""
+    given = constant(operand(node, 1))
+    found: list[int] | None = attribute(node, "axes") if given is None else given.ravel().tolist()
+    return found
 
 
 def equals(value: ir.Value | None, number: float) -> bool:
@@ -123,12 +145,14 @@ class Editor:
         return count
 
     def op(
-        self, op_type: str, *inputs: ir.Value | None, results: int = 1, **attributes: Any
+        self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any
     ) -> ir.Value:
         anchor = self._anchor
         stem = anchor.name or anchor.outputs[0].name
         name = self._unique(f"{stem}_{op_type}")
-        node = ir.node(op_type, inputs, attributes, num_outputs=results, name=name)
+        node = ir.node(op_type, inputs, attributes, domain=domain, name=name)
+        if domain:
+            self.graph.opset_imports.setdefault(domain, 1)
         node.metadata_props.update(anchor.metadata_props)  # module paths are kept there
         for output in node.outputs:
             output.name = self._unique(f"{name}_output")
@@ -136,6 +160,12 @@ class Editor:
         result.meta["dtype"] = dtype(inputs[0]) if inputs[0] is not None else None
         self.graph.insert_before(anchor, node)
         return result
+
+    def along(self, op_type: str, data: ir.Value, axes: Sequence[int]) -> ir.Value:
+        """Add a Squeeze, Unsqueeze, ReduceMax or ReduceMin, as the model's opset writes it."""
+        if self.opset < (18 if op_type.startswith("Reduce") else 13):
+            return self.op(op_type, data, axes=list(axes))
+        return self.op(op_type, data, self.constant(np.array(axes, np.int64)))
 
     def like(self, node: ir.Node, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """Add a copy of `node` that takes over its name, with other inputs and attributes."""

@@ -5,9 +5,10 @@ A shape with free dimensions is followed element by element, so that its fixed o
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import count
+from itertools import count, zip_longest
 from math import prod
 
 import numpy as np
@@ -26,6 +27,7 @@ GROWTH_BYTES = 32_000
 _SHAPE_LENGTH = 64
 _SYMBOLS = (f"?{number}" for number in count())  # never the same twice, as equal ones cancel
 _KEPT = ("DequantizeLinear", "QuantizeLinear")  # a runtime needs them to see a quantised model
+_SHAPE_TYPES = (ir.DataType.INT64, ir.DataType.INT32)  # TensorFlow and Paddle use int32
 _SELECTIONS = ("Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Identity")
 
 
@@ -64,7 +66,8 @@ class _Folder:
         if any(isinstance(size, str) for size in elements.flat):
             self._elements[node.outputs[0]] = elements
             return None
-        return editor.constant(elements.astype(np.int64))
+        dtype = e.dtype(node.outputs[0]) or ir.DataType.INT64
+        return editor.constant(elements.astype(np.int64).astype(dtype.numpy()))
 
     def _record_type(self, value: ir.Value, found: onnx.TypeProto) -> None:
         tensor = found.tensor_type
@@ -98,11 +101,17 @@ class _Folder:
         for value in node.outputs:
             if value.name in found:
                 self._record_type(value, found[value.name])
-        if (
-            e.is_op(node, "Reshape")
-            and (target := self._known_elements(e.operand(node, 1))) is not None
-        ):
-            self._record_reshape(node, tuple(target.flat))
+        record = {"Reshape": self._record_reshape, "Expand": self._record_expand}.get(node.op_type)
+        if record and (target := self._known_elements(e.operand(node, 1))) is not None:
+            record(node, tuple(target.flat))
+
+    def _record_expand(self, node: ir.Node, target: Dims) -> None:
+        """Infer an Expand's dimensions from a target with symbols, if each is certain."""
+        if node.inputs[0] is None or (before := e.dims(node.inputs[0])) is None:
+            return
+        pairs = list(zip_longest(before[::-1], target[::-1], fillvalue=1))[::-1]
+        if all(a == b or 1 in (a, b) for a, b in pairs):
+            node.outputs[0].meta["dims"] = tuple(b if a == 1 else a for a, b in pairs)
 
     def _record_reshape(self, node: ir.Node, target: Dims) -> None:
         """Infer a Reshape's dimensions. onnx can't if its target has symbols."""
@@ -116,7 +125,7 @@ class _Folder:
         node.outputs[0].meta["dims"] = tuple(sizes)
 
     def _known_elements(self, value: ir.Value | None) -> Array | None:
-        if value is None or e.dtype(value) != ir.DataType.INT64:
+        if value is None or e.dtype(value) not in _SHAPE_TYPES:
             return None
         small = value.const_value is not None and value.const_value.size <= _SHAPE_LENGTH
         array = e.constant(value) if small else None
@@ -128,23 +137,24 @@ class _Folder:
             sizes = e.dims(node.inputs[0]) if node.inputs[0] is not None else None
             part = slice(e.attribute(node, "start"), e.attribute(node, "end"))
             return None if sizes is None else np.array(sizes[part], object)
-        if e.is_op(node, "Cast") and e.attribute(node, "to") == ir.DataType.INT64:
+        if e.is_op(node, "Cast") and e.attribute(node, "to") in _SHAPE_TYPES:
             return self._known_elements(node.inputs[0])
         if not e.is_op(node, *_SELECTIONS):
             return None
         # Selections move elements without reading them, so they can run on the elements' indices.
         data = len(node.inputs) if node.op_type == "Concat" else 1
+        dtype = e.dtype(node.outputs[0]) or ir.DataType.INT64
         pool: list[int | str] = []
         arrays = []
         for value in node.inputs[:data]:
             if (known := self._known_elements(value)) is None:
                 return None
-            indices = np.arange(len(pool), len(pool) + known.size, dtype=np.int64)
+            indices = np.arange(len(pool), len(pool) + known.size, dtype=dtype.numpy())
             arrays.append(indices.reshape(known.shape))
             pool += list(known.flat)
         if not all(value is None or e.is_constant(value) for value in node.inputs[data:]):
             return None
-        chosen = _run(node, [*arrays, *map(e.constant, node.inputs[data:])], self._opset)
+        chosen = run_node(node, [*arrays, *map(e.constant, node.inputs[data:])], self._opset)
         return np.array(np.array(pool, object)[chosen[0]], object) if chosen else None
 
     def _fixed_target(self, node: ir.Node) -> Sequence[int] | None:
@@ -176,7 +186,7 @@ class _Folder:
         allowed = max(freed + self._meta["spare_bytes"], FREE_BYTES)
         if sum(map(_bytes, node.outputs)) > allowed:
             return None
-        results = _run(node, list(map(e.constant, node.inputs)), self._opset)
+        results = run_node(node, list(map(e.constant, node.inputs)), self._opset)
         made = sum(array.nbytes for array in results)
         if not results or made > allowed:
             return None
@@ -208,16 +218,19 @@ def _bytes(value: ir.Value) -> int:
     return int(prod(size for size in sizes if isinstance(size, int)) * dtype.itemsize)
 
 
-def _quotient(whole: Dims | None, part: Sequence[int | str]) -> int | None:
-    """How many times `part` fits `whole`, where their symbols cancel."""
+def _quotient(whole: Dims | None, part: Sequence[int | str]) -> int | str | None:
+    """How many times `part` fits `whole`, if that is a number or a single symbol."""
     if whole is None:
         return None
-    symbols = [sorted(size for size in sizes if isinstance(size, str)) for sizes in (whole, part)]
+    symbols = [Counter(s for s in sizes if isinstance(s, str)) for sizes in (whole, part)]
     above, below = (prod(s for s in sizes if isinstance(s, int)) for sizes in (whole, part))
-    return above // below if symbols[0] == symbols[1] and below else None
+    left = list((symbols[0] - symbols[1]).elements())
+    if not below or symbols[1] - symbols[0]:
+        return None
+    return above // below if not left else left[0] if (len(left), above) == (1, below) else None
 
 
-def _run(node: ir.Node, arrays: Sequence[Array | None], opset: int) -> list[Array]:
+def run_node(node: ir.Node, arrays: Sequence[Array | None], opset: int) -> list[Array]:
     """Run one node on ONNX Runtime. The result is empty if it gives no plain tensors."""
     import onnxruntime
 

@@ -10,6 +10,7 @@ from layerscope._onnx.storage import all_nodes
 
 EPSILON = 1.1e-3
 """A constant nearer to zero than this, added to a value or bounding it, guards against a zero."""
+SMALLEST_BIAS = 1e-7
 
 _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization", "GroupNormalization")
 
@@ -39,8 +40,21 @@ def epsilons(model: ir.Model) -> Counter[str]:
         if node.op_type.endswith((*_NORMALIZATIONS, "InstanceNormalization")):
             found.append(e.attribute(node, "epsilon", 1e-5))
         elif e.is_op(node, "Add", "Sub", "Sum", "Max", "Min", "Clip"):
-            found += [e.attribute(node, "min"), *map(_lone_number, node.inputs)]
+            guards = [value for value in node.inputs if is_epsilon(node, value)]
+            found += [e.attribute(node, "min"), *map(_lone_number, guards)]
     return Counter(f"{abs(number):.3g}" for number in found if number and abs(number) < EPSILON)
+
+
+def is_epsilon(node: ir.Node, operand: ir.Value | None) -> bool:
+    """Whether an operand is a small number that guards against a zero.
+
+    It is a learnt bias instead if it shifts the input of a convolution and is not tiny.
+    """
+    size = abs(_lone_number(operand) or 0)
+    if not 0 < size < EPSILON or e.is_op(node, "Mul", "Div"):
+        return False
+    feeds_conv = any(e.is_op(consumer, "Conv") for consumer in node.outputs[0].consumers())
+    return not (e.is_op(node, "Add", "Sub") and feeds_conv and size > SMALLEST_BIAS)
 
 
 def _lone_number(value: ir.Value | None) -> float | None:

@@ -8,7 +8,7 @@ from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._onnx.rewrites import REWRITES
 from layerscope._onnx.rewrites.activations import FINDERS, WRITERS
-from layerscope._optimizer.engines import Engine, select_engines
+from layerscope._optimizer.engines import OWN_ENGINE, Engine, select_engines
 from layerscope._optimizer.steps import Float16, Quantize, Replace, Rewrite, Step
 from layerscope._request.target import check_precision_flags, parse_list
 
@@ -48,7 +48,7 @@ class OptimizeOptions:
         if isinstance(replace, Mapping):
             replace = [f"{old}={new}" for old, new in replace.items()]
         required: list[Step] = [*map(_parse_replacement, parse_list(replace))]
-        required += [Rewrite(name, forced=True) for name in names if name in REWRITES]
+        required += [Rewrite(name, forced=True) for name in REWRITES if name in names]
         required += [Float16()] if fp16 else [Quantize()] if Quantize.name in names else []
         return cls(
             engines=tuple(engine for engine in engines if engine.is_installed()),
@@ -58,8 +58,18 @@ class OptimizeOptions:
             int8=int8,
             calibration=calibration,
             fix_shapes=fix_shapes,
-            runtime_ops=runtime_ops,
+            runtime_ops=runtime_ops or any(REWRITES[n].runtime_ops for n in names if n in REWRITES),
         )
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        """The rewrites to try, in the order in which they must be applied."""
+        return [
+            Rewrite(name, name in self.apply)
+            for name, rewrite in REWRITES.items()
+            if name in self.apply
+            or (OWN_ENGINE in self.engines and (self.runtime_ops or not rewrite.runtime_ops))
+        ]
 
 
 def _check_step_name(name: str) -> str:

@@ -6,11 +6,10 @@ processes, so that a candidate which was only lucky does not win.
 
 from collections.abc import Iterable, Sequence
 
-from layerscope._onnx.rewrites import REWRITES
 from layerscope._optimizer.candidates import CandidateFile, CandidateStore
 from layerscope._optimizer.engines import OWN_ENGINE
 from layerscope._optimizer.options import OptimizeOptions
-from layerscope._optimizer.steps import Float16, Quantize, Replace, Rewrite, Step
+from layerscope._optimizer.steps import Float16, Quantize, Replace, Step
 from layerscope._optimizer.timing import Timer, TimingRound
 
 PROMISING = 0.97
@@ -36,8 +35,7 @@ def _try_steps(store: CandidateStore, options: OptimizeOptions, timer: Timer) ->
     original = store.original
     cleaned = _try_each(store, original, options.engines)
     base = cleaned.get(OWN_ENGINE, original)
-    names = (name for name in REWRITES if OWN_ENGINE in options.engines or name in options.apply)
-    singles = _try_each(store, base, (Rewrite(name, name in options.apply) for name in names))
+    singles = _try_each(store, base, options.rewrites)
     timing = timer.time((c for c in store.candidates if c.passed), thorough=False)
     best = _choose([original, *cleaned.values()], timing)
     limit = PROMISING * timing.latency(base)

@@ -28,12 +28,12 @@ class Rewrite:
     effect: ClassVar[Effect] = "rounding"
 
     def apply(self, model: ir.Model, folder: Path) -> ir.Model | None:
-        rule, opset = rewrites.REWRITES[self.name]
+        opset = rewrites.REWRITES[self.name].opset
         if model.opset_imports.get("", 0) < opset:
             if not self.forced:
                 return None
             model = cleanup.upgrade_opset(model, opset)
-        return model if Editor(model).rewrite(rule) else None
+        return model if rewrites.apply_rewrite(Editor(model), self.name) else None
 
 
 @dataclass(frozen=True)

@@ -320,7 +320,7 @@ def _assign_rows(
     kernels = assign_kernels_to_ops(run.kernels, graph, hints)
     sharing = Counter(kernel.operators[0] for kernel in kernels if kernel.operators)
     bits = DTYPE_BITS.get(as_precision(run.precision) or "")
-    scale = min(bits / DTYPE_BITS[weights_precision(graph)], 1) if bits else 1
+    scale = min(bits / DTYPE_BITS.get(weights_precision(graph), 32), 1) if bits else 1
     kernels = tuple(
         _adjust_costs(
             before, after, scale, bool(after.operators) and sharing[after.operators[0]] > 1

@@ -1,26 +1,91 @@
-"""Changes that keep the outputs and pay on some targets. A rewrite is a rule and a line here."""
+"""Changes that keep the outputs and are faster on some targets. A rewrite is one line here."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from layerscope._onnx.editing import Rule
-from layerscope._onnx.rewrites import activations, convolutions, normalization, pooling, shuffles
+from layerscope._onnx.editing import Editor, Rule
+from layerscope._onnx.rewrites import (
+    activations,
+    affine,
+    attention,
+    conv1d,
+    convolutions,
+    lookups,
+    normalization,
+    pooling,
+    shuffles,
+)
 
 
 class Rewrite(NamedTuple):
-    """`opset` is the oldest that has the operators which the rule writes."""
+    """`rules` are applied in order, and `advice` says what they do.
 
-    rule: Rule
+    `opset` is the oldest that has the operators which they write, and `runtime_ops` says that
+    only ONNX Runtime has those. A rewrite that `fuses` gains nothing where the runtime fuses too.
+    """
+
+    rules: tuple[Rule, ...]
+    advice: str
     opset: int = 7
+    runtime_ops: bool = False
+    fuses: bool = False
 
 
 REWRITES: Mapping[str, Rewrite] = {
-    "fold-batchnorm": Rewrite(convolutions.fold_batchnorm),
-    "focus-conv": Rewrite(convolutions.focus_conv),
-    "spp-cascade": Rewrite(pooling.spp_cascade),
-    "shuffle-gather": Rewrite(shuffles.shuffle_gather),
-    "mish-sigmoid": Rewrite(activations.mish_sigmoid),
-    "fuse-hardswish": Rewrite(activations.fuse_hardswish),
-    "fuse-layernorm": Rewrite(normalization.fuse_layernorm, opset=17),
-    "fuse-gelu": Rewrite(activations.fuse_gelu, opset=20),
+    "fold-batchnorm": Rewrite(
+        (convolutions.fold_batchnorm,), "Fold each BatchNorm into the convolution before it."
+    ),
+    "focus-conv": Rewrite(
+        (convolutions.focus_conv,), "Use one stride-2 convolution in place of the slices."
+    ),
+    "spp-cascade": Rewrite((pooling.spp_cascade,), "Chain small max-pools in place of large ones."),
+    "shuffle-gather": Rewrite((shuffles.shuffle_gather,), "Shuffle the channels with one Gather."),
+    "onehot-gather": Rewrite(
+        (lookups.onehot_gather,),
+        "Look up rows of a table, in place of multiplying one-hot vectors by a matrix.",
+        opset=11,
+    ),
+    "pool-first": Rewrite(
+        (pooling.pool_first,),
+        "Apply the activation before a global max-pool only to the smallest and largest values.",
+    ),
+    "mish-sigmoid": Rewrite((activations.mish_sigmoid,), "Compute Mish from one sigmoid."),
+    "fuse-hardswish": Rewrite(
+        (activations.fuse_hardswish,), "Write Hardswish in the form that runtimes fuse.", fuses=True
+    ),
+    "fuse-attention": Rewrite(
+        (attention.fuse_attention,),
+        "Run attention as ONNX Runtime's own MultiHeadAttention operator.",
+        opset=9,
+        runtime_ops=True,
+        fuses=True,
+    ),
+    "fuse-layernorm": Rewrite(
+        (normalization.fuse_layernorm,), "Write LayerNorm as one operator.", opset=17, fuses=True
+    ),
+    "fuse-gelu": Rewrite(
+        (activations.fuse_gelu,), "Write GELU as one operator.", opset=20, fuses=True
+    ),
+    "fold-scales": Rewrite(
+        (
+            affine.fold_channelwise,
+            affine.fold_into_next,
+            affine.merge_into_batchnorm,
+            affine.merge_gate_residual,
+        ),
+        "Fold constant scales and shifts into the convolutions next to them.",
+    ),
+    "merge-convs": Rewrite(
+        (convolutions.merge_convs,), "Merge convolutions that have no activation between them."
+    ),
+    "conv1d-2d": Rewrite(
+        (conv1d.turn_column_conv, conv1d.conv1d_as_2d),
+        "Run 1-D convolutions as 2-D ones of height 1, which have faster kernels.",
+    ),
 }
+"""In the order in which to apply them: a later one may change the pattern of an earlier one."""
+
+
+def apply_rewrite(editor: Editor, name: str) -> int:
+    """Apply a rewrite to a tidied model, and return how many nodes it replaced."""
+    return sum(map(editor.rewrite, REWRITES[name].rules))

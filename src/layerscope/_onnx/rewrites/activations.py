@@ -13,7 +13,7 @@ Gate = Callable[[ir.Value, ir.Value], bool]
 """Whether its first argument is a certain function of its second."""
 
 
-def _factorizations(value: ir.Value, depth: int = 3) -> Iterator[tuple[float, list[ir.Value]]]:
+def factorizations(value: ir.Value, depth: int = 3) -> Iterator[tuple[float, list[ir.Value]]]:
     """Each way to read a value as a number times factors."""
     if (number := e.scalar(value)) is not None:
         yield number, []
@@ -23,8 +23,8 @@ def _factorizations(value: ir.Value, depth: int = 3) -> Iterator[tuple[float, li
     if node is None:
         return
     left, right = e.operand_orders(node)[0]
-    for a, first in _factorizations(left, depth - 1):
-        for b, second in _factorizations(right, depth - 1):
+    for a, first in factorizations(left, depth - 1):
+        for b, second in factorizations(right, depth - 1):
             if node.op_type == "Mul":
                 yield a * b, first + second
             elif b and not second:
@@ -33,7 +33,7 @@ def _factorizations(value: ir.Value, depth: int = 3) -> Iterator[tuple[float, li
 
 def _match_gate(node: ir.Node, scale: float, gate: Gate) -> ir.Value | None:
     """x, where the node gives `scale * x * gate(x)`."""
-    for number, factors in _factorizations(node.outputs[0]):
+    for number, factors in factorizations(node.outputs[0]):
         if len(factors) == 2 and e.is_close(number, scale):
             for x, other in (factors, factors[::-1]):
                 if gate(other, x):
@@ -53,10 +53,8 @@ def _without_addend(value: ir.Value | None, number: float) -> ir.Value | None:
 
 
 def _is_multiple(value: ir.Value | None, scale: float, *factors: ir.Value) -> bool:
-    factorizations = _factorizations(value) if value is not None else ()
-    return any(
-        e.is_close(number, scale) and found == list(factors) for number, found in factorizations
-    )
+    readings = factorizations(value) if value is not None else ()
+    return any(e.is_close(number, scale) and found == list(factors) for number, found in readings)
 
 
 def _is_softplus(value: ir.Value | None, x: ir.Value) -> bool:
@@ -93,7 +91,7 @@ def _is_erf_gate(value: ir.Value, x: ir.Value) -> bool:
 def _is_tanh_gate(value: ir.Value, x: ir.Value) -> bool:
     """1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))"""
     inner = _argument(_without_addend(value, 1), "Tanh")
-    for number, factors in _factorizations(inner) if inner is not None else ():
+    for number, factors in factorizations(inner) if inner is not None else ():
         if len(factors) == 1 and e.is_close(number, sqrt(2 / pi)):
             terms = e.operand_orders(e.producer(factors[0], "Add"))
             return any(first is x and _is_cubic_term(second, x) for first, second in terms)

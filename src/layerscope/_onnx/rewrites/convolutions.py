@@ -8,7 +8,6 @@ from layerscope._onnx.editing import Editor
 from layerscope._request import Array
 
 _SMALL_BYTES = 4096  # a shared weight has to be copied to be changed, so it must be small
-_TO_THE_END = 2**31 - 1
 
 
 def fold_batchnorm(editor: Editor, node: ir.Node) -> ir.Value | None:
@@ -17,46 +16,46 @@ def fold_batchnorm(editor: Editor, node: ir.Node) -> ir.Value | None:
     if e.attribute(node, "training_mode") or not e.attribute(node, "spatial", 1):
         return None
     arrays = [array for array in map(e.constant, node.inputs[1:]) if array is not None]
-    if len(arrays) < 4 or (layer := _foldable_layer(node.inputs[0])) is None:
+    if len(arrays) < 4 or (layer := foldable_layer(node.inputs[0])) is None:
         return None
     gain, offset, mean, variance = (array.astype(np.float64) for array in arrays)
     scale = gain / np.sqrt(variance + e.attribute(node, "epsilon", 1e-5))
-    return _scale_outputs(editor, layer, scale, offset - mean * scale)
+    return scale_outputs(editor, layer, scale, offset - mean * scale)
 
 
-def fold_channelwise(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """A Mul or Add after a convolution, by a constant that varies only along the channels."""
-    for data, other in e.operand_orders(node if e.is_op(node, "Mul", "Add") else None):
-        layer = _foldable_layer(data)
-        if layer is None or layer.op_type == "Gemm" or (array := e.constant(other)) is None:
-            continue
-        assert layer.inputs[1] is not None
-        rank, channels = len(e.dims(layer.inputs[1]) or ()), _channels(layer)
-        shape = (1,) * (rank - array.ndim) + array.shape
-        if shape not in ((1, channels) + (1,) * (rank - 2), (1,) * rank):
-            continue
-        values = np.broadcast_to(array.ravel(), channels).astype(np.float64)
-        if node.op_type == "Mul":
-            return _scale_outputs(editor, layer, values, np.zeros(channels))
-        if array.size > 1:  # a lone number may be an epsilon, which a bias would round away
-            return _scale_outputs(editor, layer, np.ones(channels), values)
-    return None
-
-
-def _foldable_layer(value: ir.Value | None) -> ir.Node | None:
-    """The convolution or Gemm that makes `value` for one reader, from weights that may change."""
+def foldable_layer(value: ir.Value | None) -> ir.Node | None:
+    """The convolution or Gemm that makes `value` for one consumer, if its weights may change."""
     node = e.producer(value, "Conv", "ConvTranspose", "Gemm")
-    if node is None or value is None or not e.used_once(value):
-        return None
-    for weight in (weight for weight in node.inputs[1:] if weight is not None):
-        if weight.const_value is None or not e.is_constant(weight):
-            return None
-        if weight.const_value.nbytes > _SMALL_BYTES and not e.used_once(weight):
-            return None
-    return node
+    return node if node and value and e.used_once(value) and has_own_weights(node) else None
 
 
-def _channels(layer: ir.Node) -> int:
+def has_own_weights(layer: ir.Node) -> bool:
+    """Whether a layer's weights are constants that are not shared, or small enough to copy."""
+    return all(
+        weight.const_value is not None
+        and e.is_constant(weight)
+        and (weight.const_value.nbytes <= _SMALL_BYTES or e.used_once(weight))
+        for weight in layer.inputs[1:]
+        if weight is not None
+    )
+
+
+def fits_type(weight: Array, *arrays: Array) -> bool:
+    """Whether a weight is of a float type that can hold these values."""
+    largest = np.max([np.abs(array).max(initial=0) for array in arrays])
+    return weight.dtype.kind == "f" and bool(largest <= np.finfo(weight.dtype).max)
+
+
+def write_bias(editor: Editor, weight: ir.Value, bias: ir.Value | None, values: Array) -> ir.Value:
+    """Give a layer's bias new values. A new bias is named after the weight."""
+    if bias is not None:
+        return editor.weight(bias, values)
+    assert weight.const_value is not None
+    name = f"{(weight.name or '').removesuffix('.weight')}.bias"
+    return editor.constant(values.astype(weight.const_value.dtype.numpy()), name)
+
+
+def output_channels(layer: ir.Node) -> int:
     assert layer.inputs[1] is not None
     shape = e.dims(layer.inputs[1]) or ()
     if layer.op_type == "Conv" or e.attribute(layer, "transB"):
@@ -64,7 +63,7 @@ def _channels(layer: ir.Node) -> int:
     return int(shape[1] * e.attribute(layer, "group", 1))
 
 
-def _scale_outputs(editor: Editor, layer: ir.Node, scale: Array, shift: Array) -> ir.Value | None:
+def scale_outputs(editor: Editor, layer: ir.Node, scale: Array, shift: Array) -> ir.Value | None:
     """The layer with each output channel scaled and then shifted."""
     data, weight, bias = (e.operand(layer, index) for index in range(3))
     values, offsets = e.constant(weight), e.constant(bias)
@@ -77,13 +76,9 @@ def _scale_outputs(editor: Editor, layer: ir.Node, scale: Array, shift: Array) -
         scaled = (grouped * scale.reshape(groups, 1, -1, 1)).reshape(values.shape)
     if offsets is not None:
         shift = shift + offsets * scale * e.attribute(layer, "beta", 1.0)
-    if values.dtype.kind != "f" or not np.abs(scaled).max(initial=0) <= np.finfo(values.dtype).max:
+    if not fits_type(values, scaled, shift):
         return None
-    if bias is None:
-        name = f"{(weight.name or '').removesuffix('.weight')}.bias"
-        bias = editor.constant(shift.astype(values.dtype), name)
-    else:
-        bias = editor.weight(bias, shift)
+    bias = write_bias(editor, weight, bias, shift)
     changed = {"beta": 1.0} if layer.op_type == "Gemm" else {}
     return editor.like(layer, data, editor.weight(weight, scaled), bias, **changed)
 
@@ -182,10 +177,34 @@ def _match_corner(value: ir.Value | None) -> tuple[ir.Value, tuple[int, int]] | 
             return None
         for start, end, axis, step in zip(*arrays, strict=True):
             size = sizes[axis]
-            if end < (size if isinstance(size, int) else _TO_THE_END):
+            if end < (size if isinstance(size, int) else e.TO_THE_END):
                 return None
             if step == 2 and axis % 4 not in starts:
                 starts[axis % 4] = start
             elif (start, step) != (0, 1):
                 return None
     return (value, (starts[2], starts[3])) if value is not None and set(starts) == {2, 3} else None
+
+
+def merge_convs(editor: Editor, node: ir.Node) -> ir.Value | None:
+    """Merge a 1x1 convolution into the convolution before it, if that needs fewer MACs."""
+    first = foldable_layer(node.inputs[0]) if e.is_op(node, "Conv") else None
+    if first is None or first.op_type != "Conv" or not has_own_weights(node):
+        return None
+    steps, pads = e.attribute(node, "strides", [1]), e.attribute(node, "pads", [0])
+    if {*steps, e.attribute(first, "group", 1), e.attribute(node, "group", 1)} != {1} or any(pads):
+        return None
+    weight = first.inputs[1]
+    inner, outer = e.constant(weight), e.constant(node.inputs[1])
+    assert weight is not None and inner is not None and outer is not None
+    if outer[0, 0].size != 1 or len(outer) * inner[0].size >= inner.size + outer.size:
+        return None
+    mixing = outer.reshape(len(outer), -1).astype(np.float64)
+    merged = np.tensordot(mixing, inner, 1)
+    before, after = (e.constant(e.operand(layer, 2)) for layer in (first, node))
+    offsets = np.zeros(len(outer)) if before is None else mixing @ before
+    offsets = offsets if after is None else offsets + after
+    if not fits_type(inner, merged, offsets):
+        return None
+    bias = write_bias(editor, weight, e.operand(first, 2), offsets)
+    return editor.like(first, first.inputs[0], editor.weight(weight, merged), bias)
