@@ -1,7 +1,10 @@
 import pytest
+from torch import nn
 
 import layerscope
 from layerscope._analysis.budget import parse_budget
+from layerscope._analysis.memory import estimate
+from layerscope._records import Decoding, Model, Port, Totals
 from tests.models import products, with_unknown_operator
 
 MACS = 2 * 64 * 64
@@ -71,3 +74,33 @@ def test_checks_tell_their_rows_apart_and_failures_stand_out(tmp_path):
     listed = str(report).partition("Checks\n")[2].splitlines()
     assert listed[0].split()[:3] == ["passed", "9", "checks"]
     assert listed[1].split()[:4] == ["FAILED", "m.onnx:", "macs", f"{4 * MACS:,}"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "needed"), [("fp16", MEMORY // 2), ("int4", 64 * 64 + 2 * 2 * 64)]
+)
+def test_memory_is_estimated_in_the_chosen_precision(tmp_path, precision, needed):
+    path = products(tmp_path / "m.onnx")
+    for limit in (needed, needed - 1):
+        report = layerscope.summary(path, precision=precision, budget={"memory": limit})
+        assert report.checks[0].passed == (limit == needed)
+
+
+def test_memory_includes_the_state_of_training():
+    weights, row = 4 * 8 * 8, 4 * 5 * 8
+    needed = 4 * weights + 2 * row + row  # with gradients and two moments; the input is saved
+    for limit in (needed, needed - 1):
+        layer = nn.Linear(8, 8, bias=False)
+        report = layerscope.summary(layer, (5, 8), train=True, budget={"memory": limit})
+        assert report.checks[0].passed == (limit == needed)
+
+
+@pytest.mark.parametrize(("returned", "total"), [(0, 100 + 50 + 40), (10, 100 + 50)])
+def test_the_key_value_cache_is_counted_once(returned, total):
+    model = Model(
+        "m",
+        outputs=(Port("logits", (20,), "float32"), Port("cache", (returned,), "float32")),
+        totals=Totals(weight_bytes=100, peak_activation_bytes=50),
+        decoding=Decoding(5, 40, 0, 0),
+    )
+    assert estimate(model).total == total

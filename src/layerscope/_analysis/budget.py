@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
+from layerscope._analysis.chips import as_precision
 from layerscope._analysis.memory import estimate
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
@@ -55,7 +56,10 @@ def parse_budget(budget: Budget | None, *, timed: bool) -> dict[str, float]:
     return limits
 
 
-def limit_checks(report: ReportData, limits: Mapping[str, float], strict: bool) -> Iterator[Check]:
+def limit_checks(
+    report: ReportData, limits: Mapping[str, float], strict: bool, precision: str | None = None
+) -> Iterator[Check]:
+    """Check a report against limits. `precision` is the one chosen for a model that did not run."""
     models = [model for model in report.models if not model.error]
     if strict:
         yield from map(_strict_check, models)
@@ -67,7 +71,7 @@ def limit_checks(report: ReportData, limits: Mapping[str, float], strict: bool) 
                 yield _check(name, run_title(run), figure, limit)
             continue
         for model in models:
-            yield _check(name, model.name, _model_figure(name, model), limit)
+            yield _check(name, model.name, _model_figure(name, model, precision), limit)
         for subject in dict.fromkeys(run.model for run in runs if not report.model_of(run)):
             yield _check(name, subject, _Figure(None), limit)
 
@@ -80,18 +84,20 @@ def _strict_check(model: Model) -> Check:
 
 def _run_figure(name: str, run: Run, model: Model | None) -> _Figure:
     if name == "latency":
-        return _Figure(run.total_us, " (median)" if run.latency_us.median else "")
+        remarks = ["median"] * bool(run.latency_us.median) + ["on a busy machine"] * run.noisy
+        return _Figure(run.total_us, f" ({', '.join(remarks)})" if remarks else "")
     if run.peak_memory_bytes is not None:
         return _Figure(run.peak_memory_bytes, " (measured peak)")
-    return _model_figure(name, model) if model else _Figure(None)
+    return _model_figure(name, model, as_precision(run.precision)) if model else _Figure(None)
 
 
-def _model_figure(name: str, model: Model) -> _Figure:
+def _model_figure(name: str, model: Model, precision: str | None) -> _Figure:
     totals = model.totals
     if name != "memory":
         inexact = name != "params" and bool(model.uncounted)
         return _Figure(getattr(totals, name, None), lower_bound=inexact)
-    return _Figure(estimate(model), " (estimate: weights plus peak activations)")
+    memory = estimate(model, precision)
+    return _Figure(memory.total, f" (estimate: {memory})")
 
 
 def _check(name: str, subject: str, figure: _Figure, limit: float) -> Check:

@@ -27,6 +27,10 @@ class Side(NamedTuple):
     model: Model
     run: Run | None = None
 
+    @property
+    def error(self) -> str | None:
+        return self.model.error or (self.run.error if self.run else None)
+
 
 def build_comparison(a: Side, b: Side, latency: Ratio | None) -> Comparison:
     before, after = _figures(a), _figures(b)
@@ -129,17 +133,23 @@ def parse_regression(limit: str | float | None) -> dict[str, float]:
 def regression_checks(
     a: Side, b: Side, latency: Ratio | None, limits: Mapping[str, float]
 ) -> list[Check]:
-    """A figure that was named and is unknown fails, and so does having no figure to hold."""
+    """Hold B to the limits. It fails if a named figure is unknown, or if none is known."""
+    if limits and (error := b.error) and not a.error:
+        return [
+            Check("regression", b.model.name, False, f"it worked before and fails now: {error}")
+        ]
     checks = []
     for name in REGRESSIONS:
         limit = limits.get(name, None if name == "memory" else limits.get(ANY))
         label, before, after = _held_figure(name, a, b)
-        if limit is None or (None in (before, after) and name not in limits):
+        is_lost = before is not None and after is None and name == "latency" and b.run is not None
+        if limit is None or (None in (before, after) and name not in limits and not is_lost):
             continue
         if before is None or after is None:
             passed, message = False, f"{name} is not known on both sides"
         elif name == "latency" and latency:
-            passed, message = _latency_result(latency, limit)
+            checks.append(_check_latency(b.model.name, latency, limit))
+            continue
         elif name == "macs" and (a.model.uncounted or b.model.uncounted):
             passed, message = False, "macs is only a lower bound: operators are uncounted"
         else:
@@ -160,16 +170,18 @@ def _held_figure(name: str, a: Side, b: Side) -> tuple[str, float | None, float 
         return name, before[key], after[key]
     if before[key] and after[key]:
         return "memory (measured peak)", before[key], after[key]
-    return "memory (weights plus peak activations)", estimate(a.model), estimate(b.model)
+    first, second = estimate(a.model), estimate(b.model)
+    return f"memory ({second})", first.total, second.total
 
 
-def _latency_result(ratio: Ratio, limit: float) -> tuple[bool, str]:
-    """Noise alone must not fail a pull request."""
+def _check_latency(subject: str, ratio: Ratio, limit: float) -> Check:
+    """Fail only on a rise that noise can't explain, and pass only if noise can't hide one."""
+    failed = ratio.value > 1 + limit and ratio.verdict == "slower"
+    conclusive = failed or ratio.high <= 1 + limit
     moved = f"latency {_moved(1, ratio.value)} ({ratio.low:.2f}x to {ratio.high:.2f}x)"
-    within = ratio.value <= 1 + limit
-    if within or ratio.verdict == "slower":
-        return within, f"{moved}, {_against(within, limit)}"
-    return True, f"{moved}, which the noise can't tell from no change"
+    unclear = f"so these timings can't tell whether it is within the limit of +{100 * limit:g}%"
+    message = f"{moved}, {_against(not failed, limit) if conclusive else unclear}"
+    return Check("regression:latency", subject, not failed, message, conclusive=conclusive)
 
 
 def _moved(before: float, after: float) -> str:

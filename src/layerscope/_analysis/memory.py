@@ -1,14 +1,64 @@
-"""Live activation memory along a graph."""
+"""The memory that a model needs: live activations along its graph, and an estimate in all."""
 
 from itertools import accumulate
+from math import prod
+from typing import NamedTuple
 
-from layerscope._records import Graph, Model
+from layerscope._records import DTYPE_BITS, Graph, Model, main_precision, storage_bytes
 
 
-def estimate(model: Model) -> int | None:
-    """Estimate memory as weights plus peak activations, for a model that was not measured."""
-    weights, activations = model.totals.weight_bytes, model.totals.peak_activation_bytes
-    return None if weights is None or activations is None else weights + activations
+class Estimate(NamedTuple):
+    """The bytes of each part of a model's memory, by name. None means unknown."""
+
+    parts: dict[str, int | None]
+
+    @property
+    def total(self) -> int | None:
+        sizes = self.parts.values()
+        return None if None in sizes else sum(size or 0 for size in sizes)
+
+    def __str__(self) -> str:
+        return " plus ".join(self.parts)
+
+
+def estimate(model: Model, precision: str | None = None) -> Estimate:
+    """Estimate the memory of a model that was not measured, as it is stored or in `precision`.
+
+    Activations and the key-value cache keep at least 16 bits, since many runtimes quantise only
+    the weights.
+    """
+    stored = {
+        dtype: size * 8 // DTYPE_BITS.get(dtype, 8)
+        for dtype, size in model.weight_bytes_by_dtype.items()
+    }
+    floats = main_precision(item for item in stored.items() if "float" in item[0])
+    weights, scale = model.totals.weight_bytes, 1.0
+    if precision and weights is not None:
+        scale = max(DTYPE_BITS[precision], 16) / DTYPE_BITS[floats]
+        for dtype, elements in stored.items():
+            if "float" in dtype or dtype.endswith(("int8", "int4")):  # not indices or counters
+                weights += (storage_bytes(elements, precision) or 0) - model.weight_bytes_by_dtype[
+                    dtype
+                ]
+
+    def scaled(size: int | None) -> int | None:
+        return None if size is None else round(size * scale)
+
+    parts = {f"{precision or ''} weights".strip(): weights}
+    parts["peak activations"] = scaled(model.totals.peak_activation_bytes)
+    if model.decoding and not _returns_cache(model, model.decoding.kv_cache_bytes):
+        parts["the key-value cache"] = scaled(model.decoding.kv_cache_bytes)
+    if training := model.training:
+        parts["saved activations"] = scaled(training.saved_activation_bytes)
+        parts["gradients"] = training.gradient_bytes
+        parts["Adam's state"] = training.optimizer_bytes.get("adam")
+    return Estimate(parts)
+
+
+def _returns_cache(model: Model, cache_bytes: int | None) -> bool:
+    """Say whether the cache is among the outputs, and so in the peak activations already."""
+    sizes = (storage_bytes(prod(port.shape or ()), port.dtype) for port in model.outputs[1:])
+    return cache_bytes is not None and sum(size or 0 for size in sizes) >= cache_bytes
 
 
 def live_bytes(graph: Graph) -> list[int | None]:

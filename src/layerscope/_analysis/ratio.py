@@ -15,8 +15,11 @@ from layerscope._records import Latency, Ratio, Run
 
 PROCESS_SD = 0.025
 """The least standard deviation assumed for the log ratio of two processes that took turns."""
-SESSION_SD = 0.04
-"""The same for two that ran at different times, when the machine may have been in another state."""
+DRIFT = 1.25
+"""How far a machine's speed may move between runs that were made at different times."""
+
+BUSY_DRIFT = 2.5
+"""The same, if the machine was busy during one of the runs."""
 
 _Z = 2.58  # wider than 95% needs, since the allowances are assumed and not measured
 _STUDENT = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # 97.5%, by degrees of freedom
@@ -25,7 +28,7 @@ _WIDE = 1.25
 
 
 def latency_ratio(a: Sequence[Run], b: Sequence[Run], *, in_turn: bool = True) -> Ratio | None:
-    """B over A, from a run of each for every pair of processes. None without raw samples.
+    """Return B's time over A's from pairs of processes, or None without raw samples.
 
     `in_turn` says that the two runs of a pair took turns, so that their rounds can be matched.
     """
@@ -37,12 +40,14 @@ def latency_ratio(a: Sequence[Run], b: Sequence[Run], *, in_turn: bool = True) -
     if not pairs:
         return None
     centres, count = [centre for centre, _ in pairs], len(pairs)
-    allowance = PROCESS_SD if in_turn else SESSION_SD
-    half = _Z * sqrt((allowance**2 + fmean(error**2 for _, error in pairs)) / count)
+    half = _Z * sqrt((PROCESS_SD**2 + fmean(error**2 for _, error in pairs)) / count)
     if count > 1:
         half = max(half, _student(count) * stdev(centres) / sqrt(count))
     centre = fmean(centres)
     low, high = exp(centre - half), exp(centre + half)
+    if not in_turn:  # a busy machine only ever makes a run slower
+        low = min(low, exp(centre) / (BUSY_DRIFT if any(run.noisy for run in b) else DRIFT))
+        high = max(high, exp(centre) * (BUSY_DRIFT if any(run.noisy for run in a) else DRIFT))
     if high < 1 or low > 1:
         return Ratio(exp(centre), low, high, "faster" if high < 1 else "slower")
     return Ratio(exp(centre), low, high, "no measurable difference")

@@ -5,6 +5,10 @@ from layerscope._analysis.budget import limit_checks
 from layerscope._api.report import Report
 
 
-def add_budget_checks(report: Report, limits: Mapping[str, float], strict: bool = False) -> Report:
-    """The report with a check for `strict` and for each limit of a parsed budget."""
-    return replace(report, checks=(*report.checks, *limit_checks(report, limits, strict)))
+def add_budget_checks(
+    report: Report, limits: Mapping[str, float], strict: bool = False, precision: str | None = None
+) -> Report:
+    """Return the report with a check for `strict` and for each limit of a parsed budget."""
+    return replace(
+        report, checks=(*report.checks, *limit_checks(report, limits, strict, precision))
+    )

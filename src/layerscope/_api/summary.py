@@ -2,6 +2,7 @@ from typing import Any, Unpack
 
 from layerscope import _readers
 from layerscope._analysis.budget import Budget, parse_budget
+from layerscope._analysis.chips import as_precision
 from layerscope._analysis.model import analyse
 from layerscope._api.limits import add_budget_checks
 from layerscope._api.report import Report
@@ -46,4 +47,4 @@ def summary(
     report = Report("summary", models=(analyse(graph, list_weights=weights),), view=view)
     if chip:
         report = add_findings(report, graph=graph, loaded=loaded, chip=peaks, precision=precision)
-    return add_budget_checks(report, limits, strict)
+    return add_budget_checks(report, limits, strict, as_precision(precision))

@@ -9,11 +9,13 @@ import psutil
 from layerscope._base import progress
 from layerscope._base.child import WorkerError
 from layerscope._base.errors import LayerscopeError
+from layerscope._measure.machine_load import LoadMeter
 from layerscope._records import Latency, Run
 from layerscope._request import Outputs, Schedule
 from layerscope._sessions.job import Job, Program, plan_run, update_run
 from layerscope._sessions.opening import create_session
 from layerscope._sessions.session import NoOutputsError, Session
+from layerscope._worker.timing import BUSY_WARNING
 
 ROUNDS = 20
 NOISY_SPREAD = 0.15
@@ -56,9 +58,12 @@ def measure(
                     group.append(trial)
                     trial.start(opener, schedule, stack)
             waiting = [trial for trial in waiting if trial not in group]
+            load = LoadMeter()
             _take_turns(group)
+            load.stop()
             for trial in group:
                 trial.finish(schedule)
+                trial.check_load(load)
     return [Measurement(trial.run, trial.outputs, trial.raised) for trial in trials]
 
 
@@ -134,6 +139,12 @@ class _Trial:
                 self.run = update_run(self.run, {**fields, "latency_us": Latency.of(samples)})
         if _is_noisy(self.run.latency_us):
             self.run = update_run(self.run, {"noisy": True, "warnings": [_NOISY]})
+
+    def check_load(self, load: LoadMeter) -> None:
+        """Warn of a busy machine. The worker notices only the waiting of its first thread."""
+        is_on_this_cpu = self.job.target.device == "cpu" and not self.job.target.cores
+        if is_on_this_cpu and self.rounds and load.is_busy(self.run.threads or 1):
+            self.run = update_run(self.run, {"noisy": True, "warnings": [BUSY_WARNING]})
 
 
 def _is_noisy(latency: Latency) -> bool:

@@ -12,7 +12,10 @@ Status = Literal["passed", "refused", "failed", "skipped"]
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    """A test of `subject` that passed or failed. Any failed check makes the exit status 1."""
+    """A test of `subject` that passed or failed. Any failed check makes the exit status 1.
+
+    A check that could not tell does not fail, and is not `conclusive`.
+    """
 
     name: str
     subject: str
@@ -20,6 +23,7 @@ class Check:
     message: str
     max_abs_error: float | None = None
     relative_error: float | None = None
+    conclusive: bool = True
 
 
 @dataclass(frozen=True, slots=True)
