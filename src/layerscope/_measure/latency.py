@@ -15,12 +15,15 @@ from layerscope._request import Outputs, Schedule
 from layerscope._sessions.job import Job, Program, plan_run, update_run
 from layerscope._sessions.opening import create_session
 from layerscope._sessions.session import NoOutputsError, Session
-from layerscope._worker.timing import BUSY_WARNING
 
 ROUNDS = 20
 NOISY_SPREAD = 0.15
 SPARE_MEMORY = 0.25  # no further session is opened beside the others with less than this free
 
+_BUSY = (
+    "The machine is busy: other programs left too few cores, so these times may be too long. "
+    "Close them, or lower --threads."
+)
 _NOISY = (
     f"The machine is noisy: the middle half of the runs spans more than {NOISY_SPREAD:.0%} of the "
     "median. Close other programs, or raise --runs."
@@ -143,8 +146,9 @@ class _Trial:
     def check_load(self, load: LoadMeter) -> None:
         """Warn of a busy machine. The worker notices only the waiting of its first thread."""
         is_on_this_cpu = self.job.target.device == "cpu" and not self.job.target.cores
-        if is_on_this_cpu and self.rounds and load.is_busy(self.run.threads or 1):
-            self.run = update_run(self.run, {"noisy": True, "warnings": [BUSY_WARNING]})
+        is_unwarned = self.rounds and not self.run.noisy
+        if is_on_this_cpu and is_unwarned and load.is_busy(self.run.threads or 1):
+            self.run = update_run(self.run, {"noisy": True, "warnings": [_BUSY]})
 
 
 def _is_noisy(latency: Latency) -> bool:
