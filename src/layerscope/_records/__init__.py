@@ -28,6 +28,7 @@ from layerscope._records.model import (
     Weight,
     WeightValues,
 )
+from layerscope._records.normality import Answer, Verdict
 from layerscope._records.report import SCHEMA, ReportData, View
 from layerscope._records.run import (
     NO_RUNTIME,
@@ -61,6 +62,7 @@ __all__ = [
     "NO_RUNTIME",
     "SCHEMA",
     "Advice",
+    "Answer",
     "Backward",
     "Candidate",
     "Change",
@@ -95,6 +97,7 @@ __all__ = [
     "Training",
     "Traits",
     "Uncounted",
+    "Verdict",
     "View",
     "Weight",
     "WeightValues",

@@ -6,6 +6,7 @@ from math import fsum
 
 from layerscope._base.units import plural
 from layerscope._records.model import Kind, Shape
+from layerscope._records.normality import Verdict
 
 NO_RUNTIME = "unknown"  # of a model that failed before its own runtime was known
 
@@ -155,6 +156,7 @@ class Run:
     noisy: bool = False
     unread_lines: int = 0
     roofline: Roofline | None = None
+    verdict: Verdict | None = None
     generation: Generation | None = None
     samples_us: tuple[float, ...] = ()
     round_sizes: tuple[int, ...] = ()

@@ -29,6 +29,8 @@ class Traits:
     """It runs each operator by itself, and fuses none."""
     slow_softplus: bool = False
     """Its Softplus is slow on a CPU."""
+    fast_int8: bool = False
+    """On a CPU it runs the int8 files of `optimize` with integer kernels."""
     portable_kernels: bool = False
     """What no delegate takes runs in unoptimised reference kernels."""
     fast_post_processing: bool = False
