@@ -202,7 +202,7 @@ def test_the_command_on_a_real_clock(cli, tmp_path):
     path = saved(mlp(), tmp_path / "m.onnx")
     done = cli("compare", path, path, "--runs", 12, "--warmup", 1, "--save", tmp_path / "r.json")
     assert done.returncode == 0, done.stderr
-    assert "m.onnx (B) against m.onnx (A)" in done.stdout and "95% interval" in done.stdout
+    assert "m.onnx (B) is" in done.stdout and "95% interval" in done.stdout
     report = json.loads((tmp_path / "r.json").read_text())
     assert [len(run["samples_us"]) for run in report["runs"]] == [12, 12]
     assert report["checks"][0]["max_abs_error"] == 0

@@ -1,3 +1,5 @@
+"""Uses the page in Chromium as a reader would. All the tests share one browser."""
+
 import os
 import re
 import shutil
@@ -5,12 +7,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
+from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
 import layerscope
-from layerscope._onnx.demo_network import demo_network
 from layerscope._records import Finding, Kernel, Latency, Run
 from tests.models import products
+from tests.render import reports
 
 ATTACK = "</script><img src=x onerror=\"document.title='hit'\"><!--"
 ROWS = "#layers tbody tr:not(.spacer)"
@@ -48,17 +51,26 @@ def opened(browser, tmp_path):
 
 @pytest.fixture(scope="module")
 def profiled():
-    return layerscope.profile(demo_network(), runs=5, threads=1)
+    return reports.profiled()
 
 
-def names(page):
-    return page.locator(f"{ROWS} td:first-child").evaluate_all("all => all.map(td => td.title)")
+def names(page, rows=ROWS):
+    return page.locator(f"{rows} td:first-child").evaluate_all("all => all.map(td => td.title)")
 
 
-def test_headline_and_findings_come_first_and_charts_are_drawn(opened, profiled):
+def chosen_rows(page):
+    return names(page, "#layers tr[aria-selected=true]")
+
+
+def labels(page, selector):
+    found = page.locator(selector).evaluate_all("all => all.map(node => node.ariaLabel)")
+    return [label.split(" · ")[0] for label in found]
+
+
+def test_the_answer_and_the_findings_come_first_and_charts_are_drawn(opened, profiled):
     with opened(profiled) as page:
         expect(page.locator(".figures")).to_contain_text("583,401,472")
-        parts = (".figures", "#findings", "#icicle", "#layers", "#memory")
+        parts = ("#answer", ".figures", "#findings", "#icicle", "#layers", "#memory")
         tops = [page.locator(part).bounding_box()["y"] for part in parts]
         assert tops == sorted(tops)
         expect(page.locator("#memory svg")).to_contain_text("12.6 MB")  # 3 x 16 x 256 x 256 x 4
@@ -66,57 +78,155 @@ def test_headline_and_findings_come_first_and_charts_are_drawn(opened, profiled)
         assert page.locator("#distributions rect").count() > 0
 
 
-def test_the_table_searches_sorts_and_collapses(opened, profiled):
+def test_a_failed_check_is_on_the_first_screen_above_the_speed(opened):
+    with opened(reports.compared(passed=False)) as page:
+        first, second = page.locator("#answer p").all_inner_texts()
+        assert first == "A check failed for b.onnx: the outputs differ."
+        assert second == "b.onnx is 4.0 times as fast as a.onnx (8.00 ms to 2.00 ms)."
+        assert page.locator("#answer").bounding_box()["y"] < 150
+
+
+def test_an_optimize_page_says_what_won_and_shows_only_what_changed(opened):
+    with opened(reports.optimised()) as page:
+        expect(page.locator("#answer")).to_contain_text("with the same outputs. Changes: fold.")
+        expect(page.locator("tr.marked")).to_contain_text("chosen")
+        changed = page.locator("section:has(h2:text('What changed')) td:first-child")
+        assert changed.all_inner_texts() == ["Latency"]
+        sides = page.locator("#distributions text.strong").all_text_contents()
+        assert sides == ["8.00 ms · before", "2.00 ms · after"]
+
+
+def test_sorting_ranks_whole_paths_with_shares_and_keeps_the_focus(opened, profiled):
+    run = profiled.runs[0]
+    times = {path: 0 for kernel in run.kernels for path in kernel.layers[:1]}
+    for kernel in (kernel for kernel in run.kernels if kernel.layers):
+        times[kernel.layers[0]] += kernel.time_us
+    slowest = sorted(times, key=times.get, reverse=True)[:3]
     with opened(profiled) as page:
+        page.locator("#layers th:has-text('Time') button").press("Enter")
+        assert names(page)[:3] == slowest
+        expect(page.locator(ROWS).first).to_contain_text(slowest[0])
+        share = times[slowest[0]] / run.kernel_sum_us
+        expect(page.locator(f"{ROWS} .share").first).to_have_text(f"{share:.1%}")
+        expect(page.locator("#layers th:has-text('Time') button")).to_be_focused()
         page.fill("#search", "POOL1")
-        assert names(page) == ["(model)", "spp", "spp.pool13"]
-        page.fill("#search", "")
+        assert names(page) == ["spp.pool13"]
         page.click("#collapse")
-        assert names(page)[1:4] == ["stem", "stage1", "stage2"]
-        page.click("#layers th:has-text('Params') button")
-        assert names(page)[1:4] == ["stage3", "neck", "stage2"]
-        page.click("#layers button[aria-label=neck]")
-        assert names(page)[2:5] == ["neck", "neck.conv", "neck.bn"]
+        page.click("#layers td[title=neck] .toggle")
+        assert names(page)[6:9] == ["neck", "neck.conv", "neck.bn"]
 
 
-def test_the_icicle_switches_and_zooms(opened, profiled):
+def test_a_layer_is_chosen_in_all_the_views(opened, profiled):
     with opened(profiled) as page:
-        assert page.locator("#metrics button").all_inner_texts() == [
-            "Time",
-            "MACs",
-            "Parameters",
-            "Memory",
-        ]
-        page.click("[data-metric=macs]")
+        page.click("[data-value=macs]")
         whole = page.locator(".block").first.bounding_box()["width"]
-        neck = page.locator(".block", has_text="neck")
+        neck = page.locator(".block[aria-label^='neck ']")
         share = 32 * 32 * 512 * 128 / 583_401_472
         assert neck.bounding_box()["width"] == pytest.approx(whole * share, abs=1)
         neck.click()
-        expect(page.locator(".block").first).to_contain_text("neck")
+        assert page.locator("#icicle .path button").all_inner_texts()[-1] == "neck"
+        assert chosen_rows(page) == ["neck"]
+        expect(page.locator(".node.chosen b")).to_have_text("neck")
+
+        page.click("#layers td[title='stage1.down.conv'] .label")
+        assert labels(page, ".block.chosen") == ["stage1.down.conv"]
+        path = page.locator("#graph .path button")
+        assert path.all_inner_texts() == ["Whole model", "stage1", "down"]
+        expect(page.locator(".node.chosen b")).to_have_text("conv")
+        expect(page.locator("#graph svg")).to_contain_text("1x32x128x128")
+        expect(page.locator("#graph .legend")).to_contain_text("one fused kernel")
+
+        path.first.click()
+        page.click(".node:has-text('spp')")
+        page.click(".node:has-text('pool9')")
+        assert chosen_rows(page) == ["spp.pool9"]
 
 
-def test_choosing_a_finding_highlights_its_layers(opened, profiled):
+def test_a_finding_lights_only_its_layers_even_after_a_zoom(opened, profiled):
+    finding = profiled.findings[0]
+    assert "stem.mish" in finding.layers
     with opened(profiled) as page:
+        page.locator(".finding h3").first.dblclick()
+        assert page.evaluate("scrollY") == 0 and chosen_rows(page) == []
+        page.click("[data-value=macs]")
+        page.click(".block[aria-label^='neck ']")
         page.locator(".finding button").first.click()
-        marked = page.locator("tr.highlighted td:first-child")
-        titles = marked.evaluate_all("all => all.map(td => td.title)")
-        assert "stem.mish" in titles
-        assert all(".mish" in title for title in titles)
+        assert set(chosen_rows(page)) == set(finding.layers)
+        lit = [name for name in labels(page, ".block:not(.faded)") if "small layers" not in name]
+        assert "stem.mish" in lit
+        assert all(".mish" in name for name in lit)
         page.locator(".finding button").first.click()
-        expect(marked).to_have_count(0)
+        expect(page.locator(".block.faded")).to_have_count(0)
 
 
-def test_a_phone_needs_no_sideways_scrolling_and_dark_is_dark(opened, profiled):
-    def brightness(page):
-        colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
-        return int(re.search(r"\d+", colour)[0])
+def test_the_keyboard_reaches_every_view_and_leaves_it(opened, profiled):
+    with opened(profiled) as page:
+        page.locator("#metrics button").last.focus()
+        page.keyboard.press("Tab")
+        page.keyboard.press("Tab")
+        page.keyboard.press("ArrowRight")
+        page.keyboard.press("ArrowRight")
+        page.keyboard.press("Enter")
+        assert chosen_rows(page) == ["stem"]
+        expect(page.locator(".block.chosen")).to_be_focused()
+        page.locator(".node.chosen").press("Enter")
+        expect(page.locator("#graph .node:focus b")).to_have_text("conv")
+        for key in ("ArrowLeft", "ArrowDown", "Enter"):
+            page.locator("#layers table").press(key)
+        assert chosen_rows(page) == ["stage1"]
+        expect(page.locator("#layers table")).to_be_focused()
+        page.locator("#layers th button").last.press("Tab")
+        assert not page.evaluate("document.activeElement.closest('#layers')")
 
-    with opened(profiled, width=360, color_scheme="dark") as page:
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        assert brightness(page) < 50
+
+def test_a_printed_page_has_every_row_and_light_colours(opened, profiled):
+    with opened(profiled) as page:
         page.click("#theme")
-        assert brightness(page) > 200
+        page.click("#collapse")
+        page.set_viewport_size({"width": 703, "height": 1000})  # A4, less its margins
+        page.emulate_media(media="print")
+        expect(page.locator("#count")).to_have_text(re.compile(r"(\d+) of \1 rows"))
+        assert page.locator(ROWS).count() == int(page.inner_text("#count").split()[0])
+        assert page.evaluate("document.documentElement.scrollWidth") <= 703
+        expect(page.locator("h1")).to_have_css("color", "rgb(27, 34, 48)")
+        expect(page.locator(".block").first).to_have_css("print-color-adjust", "exact")
+        expect(page.locator("details:not([open])")).to_have_count(0)
+
+
+def test_a_phone_reaches_every_column_and_a_tap_shows_a_block(opened, profiled):
+    with opened(profiled, width=360, has_touch=True) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        expect(page.locator("th:not(:visible):not(details th)")).to_have_count(0)
+        page.tap(".block[aria-label^='stem ']")
+        expect(page.locator("#icicle .choice")).to_contain_text("28.3M MACs")  # 256 x 256 x 16 x 27
+        name = page.locator(f"{ROWS} td").first
+        left = name.bounding_box()["x"]
+        page.evaluate("document.querySelector('#layers .scroll').scrollLeft = 1e4")
+        assert name.bounding_box()["x"] == left
+
+
+def test_a_sweep_has_short_names_sorts_and_labels_every_dot(opened):
+    with opened(reports.swept()) as page:
+        models = page.locator("table.sortable td:first-child")
+        assert models.all_inner_texts()[:2] == ["net0.onnx", "net1.onnx"]
+        expect(page.locator("tr.marked")).to_contain_text("net7.onnx")
+        page.click("table.sortable th:has-text('Median') button")
+        assert models.all_inner_texts()[:2] == ["net7.onnx", "net6.onnx"]
+        expect(page.locator("details.warning summary")).to_have_text("8 warnings")
+        assert page.locator("#scatter text.strong").count() == page.locator("circle").count() == 8
+        assert all(f"net{n}.onnx" in page.text_content("#scatter") for n in range(8))
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_axe_finds_nothing_serious(opened, profiled, scheme):
+    compared = reports.compared(passed=False)
+    report = replace(profiled, checks=compared.checks, view=replace(profiled.view, depth=1))
+    with opened(report, color_scheme=scheme) as page:
+        page.click(".block[aria-label^='stem ']")
+        page.click("#collapse")
+        found = Axe().run(page).response["violations"]
+        serious = [v for v in found if v["impact"] in ("serious", "critical")]
+        assert [(v["id"], v["nodes"][0]["html"]) for v in serious] == []
 
 
 def test_names_stay_text(opened, tmp_path):
@@ -127,36 +237,36 @@ def test_names_stay_text(opened, tmp_path):
     report = replace(report, runs=(run,), findings=(finding,), warnings=(ATTACK,))
     with opened(report) as page:
         expect(page.locator("#layers")).to_contain_text("<img src=x>")
+        expect(page.locator("#graph")).to_contain_text("<img src=x>")
         page.click(".finding button")
-        expect(page.locator("tr.highlighted")).to_contain_text(ATTACK)
+        assert chosen_rows(page) == [ATTACK]
         assert page.locator("img").count() == 0
         assert page.title() != "hit"
     assert "<img" not in (tmp_path / "report.html").read_text()
 
 
-def test_twenty_thousand_operators_keep_the_page_small(opened, tmp_path):
+def test_twenty_thousand_operators_keep_the_page_small_and_usable(opened, tmp_path):
     model = products(tmp_path / "m.onnx", [f"op{number}" for number in range(20_000)], width=2)
     with opened(layerscope.summary(model)) as page:
         assert page.evaluate("document.querySelectorAll('*').length") < 3000
+        page.click(".block:has-text('20,000 × MatMul')")
+        page.click(".block[aria-label^='op1600 and']")
+        assert page.locator("#icicle .path button").count() == 3
         page.evaluate("document.querySelector('#layers .scroll').scrollTop = 1e9")
         expect(page.locator(ROWS).last).to_contain_text("op19999")
+        page.fill("#search", "op12")
+        expect(page.locator("#layers td[title=op12]")).to_be_in_viewport()
         page.fill("#search", "op12345")
-        assert names(page) == ["(model)", "op12345"]
+        page.click("#layers td[title=op12345]")
+        expect(page.locator(".node.chosen b")).to_have_text("op12345")
+        assert labels(page, ".block.chosen") == ["op12345"]
 
 
-def test_a_sweep_plots_latency_against_macs(opened, tmp_path):
-    paths = [products(tmp_path / f"{width}.onnx", width=width) for width in (16, 256)]
-    with opened(layerscope.sweep(paths, command="bench", runs=3)) as page:
-        expect(page.locator("#scatter h2")).to_have_text("Latency against MACs")
-        small, large = (dot.bounding_box()["x"] for dot in page.locator("#scatter circle").all())
-        assert small < large
-
-
-def test_compare_shows_before_beside_after(opened, tmp_path):
-    a, b = products(tmp_path / "a.onnx"), products(tmp_path / "b.onnx", ["first"])
-    with opened(layerscope.compare(a, b, runs=10)) as page:
-        macs = page.locator("#changes .pair", has_text="MACs")
-        assert macs.locator("span").all_inner_texts() == ["before", "8.19K", "after", "4.10K"]
+def test_a_released_report_opens_without_the_graph(opened):
+    with opened(layerscope.load(reports.RELEASED / "profile.json")) as page:
+        expect(page.locator("#graph")).to_be_hidden()
+        page.locator(ROWS).nth(1).click()
+        assert len(chosen_rows(page)) == 1
 
 
 def test_a_notebook_shows_the_page_in_a_frame(opened, profiled):

@@ -1,6 +1,7 @@
 import csv
 import io
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from torch import nn
 
 import layerscope
 from layerscope._base import units as units
+from layerscope._records import Kernel, Run
 from layerscope._render import render
 from tests.models import products, with_unknown_operator
+from tests.render import reports
 
 HOSTILE = ["=cmd()", "a|b", "[bold]x", "\x1b[31mred", "<b>tag", "two\nlines"]
 
@@ -52,7 +55,7 @@ def test_a_pipe_gets_every_column_and_full_paths(resnet, table):
     assert "layer2.0.downsample.0" in text
     assert "\x1b" not in text
     for title in ("Settings", "Input", "FLOPs", "Out size", "Read", "Written", "Live"):
-        assert title in text.splitlines()[1]
+        assert title in text.partition("\nLayer")[2].splitlines()[0]
 
 
 def test_chinese_names_are_aligned(table):
@@ -60,8 +63,9 @@ def test_chinese_names_are_aligned(table):
     model.add_module("主干网络", nn.Linear(100, 10))
     model.add_module("head", nn.Linear(10, 100))
     lines = table(layerscope.summary(model, (1, 100)), 80).splitlines()
+    header = next(line for line in lines if line.startswith("Layer"))
     rows = [line for line in lines if "Linear" in line]
-    assert [cell_len(row[: row.index("Linear")]) for row in rows] == [lines[1].index("Type")] * 2
+    assert [cell_len(row[: row.index("Linear")]) for row in rows] == [header.index("Type")] * 2
     assert len({cell_len(row) for row in rows}) == 1
 
 
@@ -151,3 +155,20 @@ def test_a_data_frame_holds_raw_figures(resnet):
 )
 def test_figures_as_text(text, expected):
     assert text == expected
+
+
+def test_an_advised_command_is_never_wrapped(table):
+    report = layerscope.load(reports.RELEASED / "explain.json")
+    command = "layerscope optimize " + "long/" * 20 + "model.onnx --replace mish=relu"
+    report = replace(report, findings=(replace(report.findings[0], command=command),))
+    assert command in table(report, 60)
+
+
+def test_equal_blocks_fold_in_a_profile_and_show_their_mean_time(tmp_path, table):
+    report = layerscope.summary(products(tmp_path / "m.onnx", ["fc0", "fc1", "fc2"]))
+    kernels = tuple(
+        Kernel(f"k{n}", "MatMul", "matmul", time, (f"fc{n}",), operators=(n,))
+        for n, time in enumerate((10.0, 20.0, 60.0))
+    )
+    run = Run(report.models[0].name, "onnxruntime", kernels=kernels)
+    assert re.search(r"^fc0 x3 .* 30 µs +33\.3%", table(replace(report, runs=(run,))), re.MULTILINE)

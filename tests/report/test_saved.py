@@ -1,5 +1,10 @@
 import json
 import os
+import random
+from contextlib import suppress
+from functools import reduce
+from itertools import product
+from operator import getitem
 from pathlib import Path
 
 import pytest
@@ -10,6 +15,7 @@ from layerscope._render import render
 from tests.models import products
 
 RELEASED = sorted(Path(__file__).with_name("released").glob("schema-*/*.json"))
+DAMAGE = (None, 0, -1, 99, 10**50, 1e308, 1e-320, "", "other", [], [99], {}, True)
 KEYS = {
     "models": "name totals uncounted layers",
     "models.totals": "params trainable_params buffers macs flops weight_bytes "
@@ -101,3 +107,45 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(layerscope.LayerscopeError, match="No space left"):
         report.save(folder / "r.json")
     assert {path.name: path.read_text() for path in folder.iterdir()} == {"r.json": "old"}
+
+
+def list_places(value, path=()):
+    """Yield the path to every value, but to only the first two and the last item of a list."""
+    yield path
+    if isinstance(value, dict | list):
+        keys = value if isinstance(value, dict) else {*range(len(value))[:2], len(value) - 1} - {-1}
+        for key in keys:
+            yield from list_places(value[key], (*path, key))
+
+
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
+def test_a_damaged_report_is_refused_or_renders(path, tmp_path):
+    content = layerscope.load(path).to_dict()
+    damages = list(product(list(list_places(content))[1:], DAMAGE))
+    count = len(damages) if os.environ.get("LAYERSCOPE_SLOW") else 25
+    for (*parents, key), damage in random.Random(0).sample(damages, count):
+        holder = reduce(getitem, parents, content)
+        kept, holder[key] = holder[key], damage
+        (tmp_path / "r.json").write_text(json.dumps(content))
+        holder[key] = kept
+        for format_name in ("table", "csv", "html", "perfetto", "model-explorer"):
+            with suppress(layerscope.LayerscopeError):
+                assert isinstance(render(layerscope.load(tmp_path / "r.json"), format_name), str)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "value", "message"),
+    [
+        ("optimize", ("candidates", 0, "run"), 99, r"candidates\[0\].run is 99"),
+        ("explain", ("findings", 0, "kernels"), [-1], r"findings\[0\].kernels is -1"),
+        ("profile", ("runs", 0, "kernels", 0, "operators"), [99], "operators is 99"),
+        ("summary", ("models", 0, "layers", 1, "parent"), "gone", r"layers\[1\] does not fit"),
+        ("bench", ("runs", 0, "load_us"), float("nan"), "valid JSON"),
+    ],
+)
+def test_the_damage_is_named(tmp_path, name, keys, value, message):
+    content = json.loads(RELEASED[0].with_stem(name).read_bytes())
+    reduce(getitem, keys[:-1], content)[keys[-1]] = value
+    (tmp_path / "r.json").write_text(json.dumps(content))
+    with pytest.raises(layerscope.LayerscopeError, match=message):
+        layerscope.load(tmp_path / "r.json")

@@ -41,6 +41,7 @@ def profile(
     ops: bool = False,
     sort: str | None = None,
     top: int | None = None,
+    fold: bool = True,
     **options: Unpack[ModelOptions],
 ) -> Report:
     """Measure each layer's time beside its cost, and the model's latency. Say what to change.
@@ -48,7 +49,7 @@ def profile(
     The model is converted where `runtime` is not its own. The latency comes from runs with
     profiling off. A runtime or device that fails sets `report.runs[0].error`.
     """
-    view = check_view(View(depth, ops, sort, top), timed=True)
+    view = check_view(View(depth, ops, sort, top, fold), timed=True)
     schedule, limits = Schedule(warmup, runs, timeout), parse_budget(budget, timed=True)
     named = _runtimes.check_name(runtime) if runtime else ""
     target = Target(named, device, threads, runner, python, cores, chip, int8, fp16, calibration)

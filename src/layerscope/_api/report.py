@@ -1,6 +1,7 @@
 """The public `Report` class, and loading a saved report."""
 
 import json
+import math
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -8,11 +9,14 @@ from layerscope import _render
 from layerscope._base.errors import LayerscopeError, require
 from layerscope._base.files import PathLike, check_input_file, write_text
 from layerscope._records import SCHEMA, Layer, Model, ReportData, Totals, Uncounted, codec
+from layerscope._records.integrity import check_integrity
+from layerscope._render.rows import check_view
 
 if TYPE_CHECKING:
     import pandas
 
 MAX_REPORT_BYTES = 2 * 10**9
+_MAX_DIGITS = 60
 
 
 class Report(ReportData):
@@ -42,7 +46,11 @@ class Report(ReportData):
         return require("pandas", "pandas").DataFrame(_render.main_table(self))
 
     def save(self, path: PathLike) -> None:
-        """Write the report in the format of the extension: .json, .csv, .md or .html."""
+        """Write the report in the format that the name ends with.
+
+        The endings are .json, .csv, .md, .html, .trace.json (Perfetto) and .graph.json (Model
+        Explorer).
+        """
         write_text(path, _render.render(self, _render.format_of(path)) + "\n")
 
     def __str__(self) -> str:
@@ -63,7 +71,12 @@ def load(path: PathLike) -> Report:
     file = check_input_file(path, "report", max_bytes=MAX_REPORT_BYTES)
     remedy = "Give a file that was written with --save FILE.json."
     try:
-        content = json.loads(file.read_bytes())
+        content = json.loads(
+            file.read_bytes(),
+            parse_int=_parse_int,
+            parse_float=_parse_float,
+            parse_constant=_parse_float,
+        )
     except (ValueError, RecursionError) as error:
         raise LayerscopeError(f"{file} is not complete, valid JSON. {remedy}") from error
     schema = content.get("schema") if isinstance(content, dict) else None
@@ -76,6 +89,20 @@ def load(path: PathLike) -> Report:
         )
     try:
         data = codec.decode(ReportData, content)
-    except ValueError as error:
+        check_integrity(data)
+        check_view(data.view, timed=True)
+    except (ValueError, LayerscopeError) as error:
         raise LayerscopeError(f"{file} is a damaged report ({error}). {remedy}") from error
     return Report(**{field.name: getattr(data, field.name) for field in fields(data)})
+
+
+def _parse_int(text: str) -> int:
+    if len(text) > _MAX_DIGITS:
+        raise ValueError("a number is too large")
+    return int(text)
+
+
+def _parse_float(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError("a number is not finite")
+    return value

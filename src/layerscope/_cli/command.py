@@ -45,7 +45,13 @@ def required(flag: Flag) -> Flag:
 
 
 _FORMAT = Flag("format", FormatName, typer.Option(help="The format of standard output."), "table")
-_SAVE = option("save", list[Path], "FILE", "Also write the report: .json, .csv, .md or .html.")
+_SAVE = option(
+    "save",
+    list[Path],
+    "FILE",
+    "Also write the report: .json, .csv, .md, .html, .trace.json (Perfetto) or .graph.json "
+    "(Model Explorer).",
+)
 
 
 def report_command(

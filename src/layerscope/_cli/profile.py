@@ -16,5 +16,6 @@ command = report_command(
     o.STRICT,
     o.BUDGET,
     *o.ROWS,
+    o.NO_FOLD,
     reads=["model"],
 )

@@ -11,14 +11,22 @@ from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._base.gc import pause_gc
 from layerscope._records import ReportData, codec
-from layerscope._render import markdown
+from layerscope._render import markdown, model_explorer, perfetto
 from layerscope._render.document import document
 from layerscope._render.tabular import draw_csv, main_table
 from layerscope._render.terminal import Terminal
 
 __all__ = ["format_of", "main_table", "render", "render_inline_html", "screen_width"]
 
-_EXTENSIONS = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html", ".htm": "html"}
+_ENDINGS = {
+    ".trace.json": "perfetto",
+    ".graph.json": "model-explorer",
+    ".json": "json",
+    ".csv": "csv",
+    ".md": "markdown",
+    ".html": "html",
+    ".htm": "html",
+}
 
 
 def screen_width() -> int | None:
@@ -43,6 +51,8 @@ _FORMATS: Mapping[str, Callable[[ReportData], str]] = {
     "csv": draw_csv,
     "markdown": lambda report: markdown.draw(document(report)),
     "html": _html("draw"),
+    "perfetto": perfetto.draw,
+    "model-explorer": model_explorer.draw,
 }
 
 
@@ -54,8 +64,10 @@ def render(report: ReportData, format_name: str, *, color: bool = False) -> str:
 
 
 def format_of(path: PathLike) -> str:
-    if (found := _EXTENSIONS.get(Path(path).suffix.lower())) is None:
-        raise LayerscopeError(
-            f"The name {path} does not show a format. End it with .json, .csv, .md or .html."
-        )
-    return found
+    for ending, format_name in _ENDINGS.items():
+        if Path(path).name.lower().endswith(ending):
+            return format_name
+    raise LayerscopeError(
+        f"The name {path} does not show a format. End it with .json, .csv, .md or .html, with "
+        ".trace.json for Perfetto, or with .graph.json for Model Explorer."
+    )

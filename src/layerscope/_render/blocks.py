@@ -4,7 +4,7 @@ All their text is plain and untrusted: each renderer escapes it.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
@@ -31,6 +31,18 @@ class Column(Generic[T]):
     number: bool = True
     spare: int = 0
     short: Callable[[T], str] | None = None
+    value: Callable[[T], float | None] | None = None
+
+    @classmethod
+    def figure(
+        cls,
+        title: str,
+        show: Callable[[float], str],
+        value: Callable[[T], float | None],
+        spare: int = 0,
+    ) -> "Column[T]":
+        """Build a column of numbers, by whose raw values the page can sort."""
+        return cls(title, lambda row: optional(show, value(row)), spare=spare, value=value)
 
 
 @dataclass(frozen=True)
@@ -42,17 +54,33 @@ class Cells:
     number: bool
     spare: int
     short: list[str] | None
+    values: list[float | None] | None
 
 
 @dataclass(frozen=True)
 class Table:
+    """The page draws the `marked` rows in bold, and keeps a `folded` table closed at first."""
+
     title: str
     columns: tuple[Cells, ...]
     caption: str = ""
+    marked: Collection[int] = ()
+    folded: bool = False
+
+    @property
+    def sortable(self) -> bool:
+        return all(column.values or not column.number for column in self.columns)
 
     @classmethod
     def of(
-        cls, title: str, columns: Iterable[Column[T]], rows: Sequence[T], caption: str = ""
+        cls,
+        title: str,
+        columns: Iterable[Column[T]],
+        rows: Sequence[T],
+        caption: str = "",
+        *,
+        marked: Collection[int] = (),
+        folded: bool = False,
     ) -> "Table":
         """Build a table without the columns that are empty in every row."""
         filled = (
@@ -62,29 +90,36 @@ class Table:
                 column.number,
                 column.spare,
                 [column.short(row) for row in rows] if column.short else None,
+                [column.value(row) for row in rows] if column.value else None,
             )
             for column in columns
         )
-        return cls(title, tuple(cells for cells in filled if any(cells.texts)), caption)
+        shown = tuple(cells for cells in filled if any(cells.texts))
+        return cls(title, shown, caption, marked, folded)
 
 
 @dataclass(frozen=True)
 class Facts:
-    """Labelled figures or sentences under a title."""
+    """Labelled figures or sentences under a title. The page keeps `folded` ones closed."""
 
     title: str
     pairs: tuple[tuple[str, str], ...]
+    folded: bool = False
 
     @classmethod
-    def of(cls, title: str, *pairs: tuple[str, str | None]) -> "Facts":
+    def of(cls, title: str, *pairs: tuple[str, str | None], folded: bool = False) -> "Facts":
         """Build a list without the pairs that have no text."""
-        return cls(title, tuple((label, text) for label, text in pairs if text))
+        return cls(title, tuple((label, text) for label, text in pairs if text), folded)
+
+
+class Command(str):
+    """A command among Facts. It is never wrapped, because its first line alone would run too."""
 
 
 @dataclass(frozen=True)
 class Message:
     text: str
-    level: Literal["heading", "plain", "note", "warning", "error"] = "plain"
+    level: Literal["answer", "failure", "heading", "plain", "note", "warning", "error"] = "plain"
 
 
 Block = Table | Facts | Message

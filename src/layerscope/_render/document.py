@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from layerscope._records import Model, ReportData, Run, run_title
 from layerscope._render.blocks import Block, Message
 from layerscope._render.sections.advice import advice_blocks
+from layerscope._render.sections.answer import answer_messages
 from layerscope._render.sections.changes import change_blocks
 from layerscope._render.sections.kernels import time_facts, time_tables
 from layerscope._render.sections.layers import layer_table
@@ -14,6 +15,7 @@ from layerscope._render.sections.runs import runs_blocks
 
 
 def document(report: ReportData) -> Iterator[Block]:
+    yield from answer_messages(report)
     if model := detailed_model(report):
         yield layer_table(model, matched_run(report, model), report.view)
         yield from model_facts(model)

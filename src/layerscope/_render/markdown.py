@@ -29,6 +29,8 @@ def _message(message: Message) -> str:
     text = _escape(message.text)
     if message.level == "heading":
         return f"## {text}"
+    if message.level in ("answer", "failure"):
+        return f"**{text}**"
     return text if message.level == "plain" else f"> **{message.level.capitalize()}:** {text}"
 
 

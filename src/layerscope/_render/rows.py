@@ -35,20 +35,22 @@ class Row:
     layer: Layer | None = None
     depth: int = 0
     start: float = float("inf")  # the index of its first operator
+    operators: list[int] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     fused_into: str | None = None
     children: "list[Row]" = field(default_factory=list)
     repeat: int = 1
+    blocks: int = 1  # how many equal blocks the kernels come from, where those are folded
 
     @property
     def time_us(self) -> float | None:
         times = [kernel.time_us for kernel in self.kernels if kernel.time_us is not None]
-        return sum(times) if times else None
+        return sum(times) / self.blocks if times else None
 
     @property
     def gflops_per_s(self) -> float | None:
         flops, time_us = sum(kernel.flops or 0 for kernel in self.kernels), self.time_us
-        return flops / time_us / 1000 if flops and time_us else None
+        return flops / self.blocks / time_us / 1000 if flops and time_us else None
 
 
 SORT_KEYS: Mapping[str, Callable[[Row], float | None]] = {
@@ -87,7 +89,7 @@ def table_rows(model: Model, kernels: Sequence[Kernel], view: View) -> list[Row]
     elif is_ranking(view):
         rows = list(_ranking_rows(builder.tree(), view.depth))
     else:
-        rows = list(_walk(builder.tree(), view.depth, view.fold and not kernels))
+        rows = list(_walk(builder.tree(), view.depth, view.fold))
     if is_ranking(view):
         key = SORT_KEYS.get(view.sort or ("time" if kernels else "macs"), SORT_KEYS["macs"])
         rows = sorted(rows, key=lambda row: -(key(row) or 0))[: view.top]
@@ -121,6 +123,7 @@ class _RowBuilder:
         self._add_times(row, indices)
         for child in row.children:
             row.kernels += child.kernels
+            row.operators += child.operators
             row.start = min(row.start, child.start)
         groups: dict[str, list[int]] = defaultdict(list)
         for index in indices:
@@ -159,6 +162,7 @@ class _RowBuilder:
         return row
 
     def _add_times(self, row: Row, indices: Sequence[int]) -> None:
+        row.operators += indices
         for index in indices:
             row.start = min(row.start, index)
             row.kernels += self._kernels_by_operator.get(index, ())
@@ -171,13 +175,26 @@ def _total(ops: Sequence[Operator], figure: str) -> int | None:
     return sum(known) if known else None
 
 
-def _layer_row(layer: Layer, model_name: str) -> Row:
+def layer_label(layer: Layer) -> str:
+    """Return a layer's name inside its parent."""
     inside = layer.path.removeprefix(layer.parent or "")
     label = inside[1:] if layer.parent and inside[:1] in (".", "/") else inside
+    return label or layer.path or "(model)"
+
+
+def find_lineages(layers: Sequence[Layer]) -> dict[str, tuple[str, ...]]:
+    """Map each path to the paths from the outermost block down to it, without the model's."""
+    found: dict[str, tuple[str, ...]] = {}
+    for layer in layers:
+        found[layer.path] = () if layer.parent is None else (*found[layer.parent], layer.path)
+    return found
+
+
+def _layer_row(layer: Layer, model_name: str) -> Row:
     return Row(
         path=layer.path,
         name=layer.path or model_name,
-        label=label or layer.path or "(model)",
+        label=layer_label(layer),
         type=layer.type,
         settings=layer.settings,
         input_shapes=layer.input_shapes,
@@ -224,7 +241,17 @@ def _fold_repeats(siblings: list[Row]) -> Iterator[Row]:
             yield from (first, *rest)
         else:
             first.repeat = len(rest) + 1
+            for other in rest:
+                _add_block(first, other)
             yield first
+
+
+def _add_block(row: Row, equal: Row) -> None:
+    """Add an equal block's kernels to a row and its parts, whose times become means."""
+    row.kernels += equal.kernels
+    row.blocks += equal.blocks
+    for part, other in zip(row.children, equal.children, strict=True):
+        _add_block(part, other)
 
 
 def _fold_key(row: Row) -> Hashable:

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 from rich.cells import cell_len, chop_cells
 
-from layerscope._render.blocks import Block, Cells, Facts, Message, Table, printable
+from layerscope._render.blocks import Block, Cells, Command, Facts, Message, Table, printable
 
 _GAP = 2
 _PROSE_WIDTH = 100
 _MIN_TEXT_WIDTH = 10
 _BOLD, _DIM = "1", "2"
 _LEVELS = {
+    "answer": ("", _BOLD),
+    "failure": ("", "1;31"),
     "heading": ("", _BOLD),
     "plain": ("", ""),
     "note": ("Note: ", _DIM),
@@ -62,7 +64,9 @@ class Terminal:
 
     def _wrap_prose(self, text: str, width: int) -> list[str]:
         """Wrap a sentence. In a pipe it stays on one line, so that grep can find it."""
-        return _wrap(printable(text), width, _WORDS) if self._width else [printable(text)]
+        if not self._width or isinstance(text, Command):
+            return [printable(text)]
+        return _wrap(printable(text), width, _WORDS)
 
     def _facts(self, facts: Facts) -> Iterator[str]:
         if not facts.pairs:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 from html import escape
 from importlib.resources import files
 
@@ -12,38 +13,48 @@ from layerscope._base import units as units
 from layerscope._records import ReportData
 from layerscope._render.blocks import Block, Facts, Table, printable
 from layerscope._render.document import detailed_model, kernel_blocks, overview_blocks
-from layerscope._render.html.charts import chart_data
-from layerscope._render.html.headline import headline, title
-from layerscope._render.html.trees import trees
-from layerscope._render.sections.advice import EFFECTS, MARGIN, advice_blocks
+from layerscope._render.html.charts import detail_charts, result_charts
+from layerscope._render.html.headline import headline_figures, page_title
+from layerscope._render.html.names import find_short_names, rename_models
+from layerscope._render.html.trees import build_trees
+from layerscope._render.sections.advice import EFFECTS, advice_blocks
+from layerscope._render.sections.answer import answer_messages
 from layerscope._render.sections.changes import change_blocks
 from layerscope._render.sections.messages import check_facts, messages
 from layerscope._render.sections.models import model_facts
 
-_SCRIPTS = ("format.js", "plot.js", "charts.js", "icicle.js", "table.js", "page.js")
+_STYLES = ("page.css", "explorer.css")
+_SCRIPTS = ("format", "elements", "plot", "charts", "tree", "icicle", "graph", "table", "page")
 _FRAME_HEIGHT = 720
 
 
 def draw(report: ReportData) -> str:
-    data = {"trees": trees(report), **chart_data(report)}
+    names = find_short_names(report)
+    report = rename_models(report, names)
+    trees, results, details = build_trees(report), result_charts(report), detail_charts(report)
+    data = {
+        "trees": [tree._asdict() for tree in trees],
+        "charts": [{"id": c.id, "type": c.type, "data": c.data} for c in results + details],
+    }
+    paths = Facts.of("Files", *((short, path) for path, short in names.items()), folded=True)
     return _template().render(
         report=report,
-        title=title(report),
-        headline=headline(report),
+        title=page_title(report),
+        answer=answer_messages(report),
+        headline=headline_figures(report),
         messages=messages(report),
-        verdicts=_drop_empty([*advice_blocks(report, list_findings=False)]),
-        changes=_drop_empty(
-            [*change_blocks(report), *overview_blocks(report), check_facts(report)]
-        ),
-        details=_drop_empty(_details(report)),
+        results=_drop_empty(_result_blocks(report)),
+        result_charts=results,
+        tree_names=[tree.name for tree in trees],
+        located={finding for tree in trees for finding in tree.findings},
+        details=_drop_empty([*_detail_blocks(report), paths]),
+        detail_charts=details,
         effects=EFFECTS,
-        margin=MARGIN if any(run.samples_us for run in report.runs) else None,
         units=units,
-        data=data,
         # With every "<" escaped, no name can close the script element or open a comment in it.
         data_json=Markup(json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")),
-        style=Markup(_asset("page.css")),
-        script=Markup("\n".join(map(_asset, _SCRIPTS))),
+        style=Markup("\n".join(map(_asset, _STYLES))),
+        script=Markup("\n".join(_asset(f"{name}.js") for name in _SCRIPTS)),
     )
 
 
@@ -53,7 +64,17 @@ def draw_inline(report: ReportData) -> str:
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
 
-def _details(report: ReportData) -> list[Block]:
+def _result_blocks(report: ReportData) -> list[Block]:
+    """Return the blocks above the findings. The checks come first if several failed."""
+    checks = check_facts(report)
+    blocks = [*change_blocks(report), *overview_blocks(report)]
+    blocks += advice_blocks(report, list_findings=False) if not report.candidates else ()
+    if sum(not check.passed for check in report.checks) > 1:
+        return [checks, *blocks]
+    return [*blocks, replace(checks, folded=True)]
+
+
+def _detail_blocks(report: ReportData) -> list[Block]:
     model = detailed_model(report)
     return [*kernel_blocks(report), *(model_facts(model) if model else ())]
 

@@ -1,91 +1,145 @@
-"""The data behind the page's charts. A chart with nothing to show gets an empty value."""
+"""Describes the page's charts, which charts.js draws. A chart with nothing to show is left out."""
 
-from dataclasses import asdict
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
-from layerscope._records import ReportData, Run, describe_run, kernel_title, run_title
+from layerscope._records import Kernel, ReportData, Run, describe_run, kernel_title
 from layerscope._render.blocks import printable
 from layerscope._render.document import detailed_model
-from layerscope._render.sections.changes import FIGURES
+from layerscope._render.sections.candidates import chosen_candidate
+from layerscope._render.sections.runs import short_titles
 
-MAX_MEMORY_POINTS = 1000
-MAX_DISTRIBUTIONS = 24
+MAX_POINTS = 1000
+MAX_DISTRIBUTIONS = 12
 
 
-def chart_data(report: ReportData) -> dict[str, object]:
+class Chart(NamedTuple):
+    """`type` names the function in charts.js that draws the `data`."""
+
+    id: str
+    type: str
+    title: str
+    hint: str
+    data: object
+
+
+class _Axis(NamedTuple):
+    title: str
+    unit: Literal["count", "duration", "percent", "rate"]
+
+
+class _Dot(NamedTuple):
+    name: str
+    x: float
+    y: float
+    series: str = ""
+    best: bool = False
+    interval: tuple[float, float] | None = None
+
+
+_LATENCY, _MACS = _Axis("Latency", "duration"), _Axis("MACs", "count")
+
+
+def result_charts(report: ReportData) -> list[Chart]:
+    """Return the charts that answer the command's question."""
+    return [*_cost_chart(report)]
+
+
+def detail_charts(report: ReportData) -> list[Chart]:
+    return [*_memory_chart(report), *_roofline_chart(report), *_distribution_chart(report)]
+
+
+def _scatter(
+    name: str, hint: str, x: _Axis, y: _Axis, dots: list[_Dot], line: str | None = None
+) -> Iterator[Chart]:
+    points = [
+        dot._asdict() | {"name": printable(dot.name), "series": printable(dot.series)}
+        for dot in dots
+    ]
+    data = {"x": x._asdict(), "y": y._asdict(), "points": points, "line": line}
+    across = x.title if x is _MACS else x.title.lower()
+    if dots:
+        yield Chart(name, "scatter", f"{y.title} against {across}", hint, data)
+
+
+def _cost_chart(report: ReportData) -> Iterator[Chart]:
+    """Plot latency against MACs, or parameters against MACs for models that were not timed."""
+    if report.comparison or len({model.name for model in report.models}) < 2:
+        return
+    timed = [(report.model_of(run), run.total_us, describe_run(run)) for run in report.runs]
+    dots = [
+        _Dot(model.name, model.totals.macs, y, series)
+        for model, y, series in timed or [(m, m.totals.params, "") for m in report.models]
+        if model and model.totals.macs and y
+    ]
+    hint = "A model that is lower than its neighbours runs its MACs more efficiently."
+    y = _LATENCY if timed else _Axis("Parameters", "count")
+    yield from _scatter("scatter", hint if timed else "Each dot is a model.", _MACS, y, dots)
+
+
+def _memory_chart(report: ReportData) -> Iterator[Chart]:
+    """Plot the live bytes. A long model keeps the highest of each stretch, so no peak is lost."""
+    model = detailed_model(report)
+    if not (model and model.totals.peak_activation_bytes and model.operators):
+        return
+    points = [(i, op.live_bytes or 0, op.path or op.op) for i, op in enumerate(model.operators)]
+    step = len(points) // MAX_POINTS + 1
+    stretches = (points[start : start + step] for start in range(0, len(points), step))
+    highest = (max(stretch, key=lambda point: point[1]) for stretch in stretches)
+    data = [(index, live, printable(name)) for index, live, name in highest]
+    hint = "This is an estimate of the memory for activations while each operator runs."
+    yield Chart("memory", "memory", "Live activations", hint, data)
+
+
+def _roofline_chart(report: ReportData) -> Iterator[Chart]:
+    hint = (
+        "A dot is a kernel, and a larger dot takes more time. The line is the device's peak. "
+        "A kernel can be above the slope if its data stays in a cache."
+    )
+    for run in report.runs:
+        slowest = sorted(run.kernels, key=lambda kernel: -(kernel.time_us or 0))[:MAX_POINTS]
+        points, roof = [*filter(None, map(_roofline_point, slowest))], run.roofline
+        if points and roof and (roof.peak_flops_per_s or roof.peak_bytes_per_s):
+            peaks = {"flops": roof.peak_flops_per_s, "bytes": roof.peak_bytes_per_s}
+            yield Chart("roofline", "roofline", "Roofline", hint, {**peaks, "points": points})
+            return
+
+
+def _roofline_point(kernel: Kernel) -> dict[str, object] | None:
+    if not (kernel.flops and kernel.bytes_moved and kernel.time_us):
+        return None
     return {
-        "findings": [
-            {"layers": list(map(printable, f.layers)), "run": f.run, "kernels": f.kernels}
-            for f in report.findings
-        ],
-        "memory": _memory(report),
-        "roofline": next(filter(None, map(_roofline, report.runs)), None),
-        "distributions": _distributions(report),
-        "scatter": _scatter(report),
-        "changes": _changes(report),
+        "name": printable(kernel_title(kernel)),
+        "kind": kernel.kind,
+        "intensity": kernel.flops / kernel.bytes_moved,
+        "rate": kernel.flops / kernel.time_us * 1e6,
+        "time": kernel.time_us,
     }
 
 
-def _memory(report: ReportData) -> list[tuple[int, int, str]]:
-    """(index, bytes, layer). A long model keeps the highest of each stretch, so no peak is lost."""
-    model = detailed_model(report)
-    if not model or model.totals.peak_activation_bytes is None:
-        return []
-    points = [(i, op.live_bytes or 0, op.path or op.op) for i, op in enumerate(model.operators)]
-    step = len(points) // MAX_MEMORY_POINTS + 1
-    stretches = (points[start : start + step] for start in range(0, len(points), step))
-    highest = (max(stretch, key=lambda point: point[1]) for stretch in stretches)
-    return [(index, live, printable(name)) for index, live, name in highest]
-
-
-def _roofline(run: Run) -> dict[str, object] | None:
-    points = [
+def _distribution_chart(report: ReportData) -> Iterator[Chart]:
+    data = [
         {
-            "name": printable(kernel_title(kernel)),
-            "kind": printable(kernel.kind),
-            "intensity": kernel.flops / kernel.bytes_moved,
-            "rate": kernel.flops / kernel.time_us * 1e6,
-            "time": kernel.time_us,
-        }
-        for kernel in run.kernels
-        if kernel.flops and kernel.bytes_moved and kernel.time_us
-    ]
-    roof = run.roofline
-    if not (points and roof and (roof.peak_flops_per_s or roof.peak_bytes_per_s)):
-        return None
-    return {"flops": roof.peak_flops_per_s, "bytes": roof.peak_bytes_per_s, "points": points}
-
-
-def _distributions(report: ReportData) -> list[dict[str, object]]:
-    names = {one.run: one.name for one in report.candidates}
-    found = [
-        {
-            "name": printable(names.get(index) or run_title(run)),
+            "name": printable(name),
             "samples": [round(time, 2) for time in run.samples_us],
             "median": run.latency_us.median,
             "p90": run.latency_us.p90,
         }
-        for index, run in enumerate(report.runs)
+        for run, name in _named_runs(report)
         if len(run.samples_us) > 1 and run.latency_us.median
     ]
-    return found if len(found) <= MAX_DISTRIBUTIONS else []
+    hint = (
+        "A higher bar means more runs with that latency. The solid line is the median, and the "
+        "dashed line is the 90th percentile."
+    )
+    if 0 < len(data) <= MAX_DISTRIBUTIONS:
+        yield Chart("distributions", "distributions", "Latency of each run", hint, data)
 
 
-def _scatter(report: ReportData) -> dict[str, object] | None:
-    """Latency against MACs; for models that were not timed, parameters against MACs."""
-    if report.comparison or len(report.models) < 2:
-        return None
-    timed = [(report.model_of(run), run.total_us, describe_run(run)) for run in report.runs]
-    points = [
-        {"name": printable(model.name), "series": printable(series), "x": model.totals.macs, "y": y}
-        for model, y, series in timed or [(m, m.totals.params, "") for m in report.models]
-        if model and model.totals.macs and y
-    ]
-    return {"timed": bool(timed), "points": points} if points else None
-
-
-def _changes(report: ReportData) -> list[dict[str, object]]:
-    return [
-        {**asdict(change), "title": FIGURES[change.name][0]}
-        for change in reversed(report.comparison.totals if report.comparison else ())
-        if change.name in FIGURES and change.before and change.after is not None
-    ]
+def _named_runs(report: ReportData) -> list[tuple[Run, str]]:
+    if chosen := chosen_candidate(report):
+        sides = {chosen.run: "after", report.candidates[0].run: "before"}
+        return [(run, sides[index]) for index, run in enumerate(report.runs) if index in sides]
+    if report.comparison and len(report.runs) == 2:
+        return list(zip(report.runs, ("before", "after"), strict=True))
+    return list(zip(report.runs, short_titles(report.runs), strict=True))

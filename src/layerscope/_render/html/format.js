@@ -1,4 +1,4 @@
-// Figures as text, as the terminal writes them, and elements that only ever hold text.
+// Formats figures as the terminal does, and defines the page's measures and colours.
 
 function scaled(value, units, gap = " ") {
   let number = Number(value), step = 0;
@@ -8,59 +8,47 @@ function scaled(value, units, gap = " ") {
 }
 
 const show = {
-  text: String,
   exact: (value) => BigInt(value).toLocaleString("en-US"),
   count: (value) => scaled(value, ["", "K", "M", "G", "T", "P"], ""),
   size: (value) => scaled(value, ["B", "kB", "MB", "GB", "TB", "PB"]),
   duration: (value) => scaled(value, ["µs", "ms", "s"]),
   rate: (value) => scaled(value, [""], ""),
   percent: (share) => (share > 0 && share < 0.0005 ? "<0.1%" : (share * 100).toFixed(1) + "%"),
+  error: (share) => (share && share < 1e-4 ? share.toExponential(0) : `${+(share * 100).toPrecision(3)}%`),
 };
 
+/** The measures that add up over layers. */
 const METRICS = {
   time: { title: "Time", show: show.duration },
+  predicted: { title: "Predicted time", show: show.duration },
   cycles: { title: "Cycles", show: show.count },
   macs: { title: "MACs", show: show.count },
   params: { title: "Parameters", show: show.count },
-  memory: { title: "Memory", show: show.size },
+  memory: { title: "Bytes written", show: show.size },
 };
 
-const $ = (selector) => document.querySelector(selector);
-const amount = (row, metric) => Number(row[metric] ?? 0);
+/** A kind of operator has the same colour in every picture of every report. */
+const KIND_COLOURS = [
+  ["convolution", ["convolution"]],
+  ["matrix multiplication", ["matmul", "attention", "recurrent"]],
+  ["activation", ["activation", "softmax"]],
+  ["normalisation", ["normalization"]],
+  ["pooling, resizing", ["pooling", "reduction", "resize"]],
+  ["element-wise, other", ["elementwise", "fourier", "unknown"]],
+  ["moving data", ["copy", "view", "gather", "quantize"]],
+];
+
+function kindColour(kind) {
+  const index = KIND_COLOURS.findIndex(([, kinds]) => kinds.includes(kind));
+  return index < 0 ? ["block of layers", "var(--group)"] : [KIND_COLOURS[index][0], `var(--c${index})`];
+}
+
+/** Returns [name, colour]. The names in `order` keep their colours, whichever of them are shown. */
+function listedColour(name, order) {
+  return [name, order.includes(name) ? `var(--c${order.indexOf(name) % 7})` : "var(--group)"];
+}
+
+const amount = (row, metric) => Number(row[metric] || 0);
+const sum = (rows, metric) => rows.reduce((total, row) => total + amount(row, metric), 0);
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const smallest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
-
-function filled(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  for (const child of children) node.append(child);
-  return node;
-}
-
-const html = (tag, attributes = {}, children = []) =>
-  filled(document.createElement(tag), attributes, children);
-
-/** The same colour for the same name, the first names seen getting the first colours. */
-function palette() {
-  const seen = new Map();
-  const colour = (name) => {
-    if (!seen.has(name)) seen.set(name, `var(--c${seen.size % 7})`);
-    return seen.get(name);
-  };
-  colour.legend = () => html("div", { class: "legend" }, [...seen].filter(([name]) => name).map(
-    ([name, fill]) => html("span", {}, [html("i", { style: `background:${fill}` }), name])));
-  return colour;
-}
-
-function withTip(node, text) {
-  const tip = $("#tip");
-  const move = (event) => {
-    tip.textContent = typeof text === "function" ? text(event) : text;
-    tip.hidden = false;
-    tip.style.left = Math.max(4, Math.min(event.clientX + 12, innerWidth - tip.offsetWidth - 4)) + "px";
-    tip.style.top = Math.max(4, event.clientY - tip.offsetHeight - 10) + "px";
-  };
-  node.addEventListener("pointermove", move);
-  node.addEventListener("pointerdown", move);
-  node.addEventListener("mouseleave", () => { tip.hidden = true; });
-  return node;
-}

@@ -1,12 +1,13 @@
-"""The title and the few figures at the top of the page."""
+"""Chooses the title and the few figures at the top of the page."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from layerscope._analysis.rollup import by_kind
-from layerscope._base import units as units
-from layerscope._records import Comparison, Model, ReportData, Run, describe_run, run_title
+from layerscope._base import units
+from layerscope._records import Comparison, Model, ReportData, Run, describe_run
 from layerscope._render.document import detailed_model
+from layerscope._render.sections.speed import Speed, format_factor
 
 
 class Figure(NamedTuple):
@@ -15,27 +16,26 @@ class Figure(NamedTuple):
     detail: str = ""
 
 
-def title(report: ReportData) -> str:
+def page_title(report: ReportData) -> str:
     names = [model.name for model in report.models] + [run.model for run in report.runs]
     if report.comparison and not report.candidates:
-        return f"{report.comparison.a} against {report.comparison.b}"
+        return f"{report.comparison.a} → {report.comparison.b}"
     if len(set(names)) > 1 and not (report.candidates or detailed_model(report)):
         return f"{len(set(names))} models"
-    return names[0] if names else "Report"
+    return names[0] if names else report.output or "Report"
 
 
-def headline(report: ReportData) -> list[Figure]:
-    figures = list(_comparison(report.comparison)) if report.comparison else []
+def headline_figures(report: ReportData) -> list[Figure]:
+    if report.comparison:
+        is_unchanged = report.candidates and report.candidates[0].chosen
+        return [] if is_unchanged else list(_comparison_figures(report.comparison))
     model = detailed_model(report) or (report.models[0] if len(report.models) == 1 else None)
-    detailed = [run for run in report.runs if run.kernels or run.op_totals]
-    if len(report.runs) == 1 or len(detailed) == 1:
-        figures += _run((detailed or report.runs)[0])
-    elif not report.comparison:
-        figures += _table(report)
-    return figures + (list(_model(model)) if model and not model.error else [])
+    runs = [run for run in report.runs if run.kernels or run.op_totals] or report.runs
+    figures = list(_run_figures(runs[0])) if len(runs) == 1 else []
+    return figures + (list(_model_figures(model)) if model and not model.error else [])
 
 
-def _model(model: Model) -> Iterator[Figure]:
+def _model_figures(model: Model) -> Iterator[Figure]:
     totals, bound = model.totals, "≥" * bool(model.uncounted)
     yield Figure("MACs", bound + units.count(totals.macs), bound + units.exact(totals.macs))
     yield Figure("Parameters", units.count(totals.params), units.exact(totals.params))
@@ -44,7 +44,7 @@ def _model(model: Model) -> Iterator[Figure]:
         yield Figure("Peak activations", units.size(totals.peak_activation_bytes), weights)
 
 
-def _run(run: Run) -> Iterator[Figure]:
+def _run_figures(run: Run) -> Iterator[Figure]:
     if run.total_us is not None:
         yield Figure("Latency", units.duration(run.total_us), describe_run(run))
     elif run.kernel_sum_us is not None:
@@ -52,20 +52,18 @@ def _run(run: Run) -> Iterator[Figure]:
         yield Figure("Kernel sum", units.duration(run.kernel_sum_us), part)
     kinds = by_kind(run)
     if not run.partial and (total := sum(kind.time_us or 0 for kind in kinds)):
-        yield Figure("Most time in", units.percent((kinds[0].time_us or 0) / total), kinds[0].name)
+        share = units.percent((kinds[0].time_us or 0) / total)
+        yield Figure("Largest share of time", share, kinds[0].name)
 
 
-def _table(report: ReportData) -> Iterator[Figure]:
-    if timed := [run for run in report.runs if run.total_us is not None]:
-        for label, pick in (("Lowest latency", min), ("Highest latency", max)):
-            run = pick(timed, key=lambda one: one.total_us or 0)
-            yield Figure(label, units.duration(run.total_us), run_title(run))
-    if len(rows := report.runs or report.models) > 1:
-        failed = sum(row.error is not None for row in rows)
-        yield Figure("Rows", units.exact(len(rows)), f"{failed or 'none'} failed")
-
-
-def _comparison(comparison: Comparison) -> Iterator[Figure]:
-    if ratio := comparison.latency:
-        detail = f"{ratio.verdict} ({ratio.low:.2f}x to {ratio.high:.2f}x)"
-        yield Figure("Time, after / before", f"{ratio.value:.2f}x", detail)
+def _comparison_figures(comparison: Comparison) -> Iterator[Figure]:
+    speed = Speed.of(comparison)
+    if speed.times_agree:
+        yield Figure("Latency before", units.duration(speed.before_us), comparison.a)
+        yield Figure("Latency after", units.duration(speed.after_us), comparison.b)
+    if speed.ratio and (ratio := speed.time_ratio):
+        label, factor = ("Slow-down", ratio) if ratio > 1 else ("Speed-up", 1 / ratio)
+        figure = (
+            ("Speed-up", "Within noise") if speed.is_noise else (label, f"{format_factor(factor)}x")
+        )
+        yield Figure(*figure, speed.describe_interval())

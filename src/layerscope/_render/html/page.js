@@ -1,125 +1,119 @@
 // Holds the page's state and connects its parts.
 
 const DATA = JSON.parse($("#data").textContent);
-const CHARTS = {
-  memory: memoryChart, roofline: rooflineChart, distributions: distributionsChart,
-  scatter: scatterChart, changes: changesChart,
-};
-const OPEN_ROWS = 150; // a larger tree starts with its deeper levels collapsed
-const state = { query: "", sort: null, marked: null };
+const PRINT_WIDTH = 680; // an A4 or Letter page, less its margins
+const state = { isPrinting: false, graphZoom: 1 };
 
-/** Links the depth-first rows into a tree under one `top` row that sums them all. */
-function linked(tree) {
-  const roots = [], open = [];
-  for (const row of tree.rows) {
-    row.children = [];
-    row.parent = open[row.depth - 1];
-    row.fullName = row.own ? `${row.path ?? ""} ${row.label}`.trim() : row.path ?? row.label;
-    row.searchText = `${row.fullName} ${row.type ?? ""}`.toLowerCase();
-    (row.parent?.children ?? roots).push(row);
-    open[row.depth] = row;
+/** Chooses rows in all the views. Each view but `origin` moves to show them. */
+function choose(rows, origin, finding = null) {
+  state.choice = makeChoice(rows);
+  if (origin !== "icicle") revealInIcicle(state);
+  if (origin !== "table") revealInTable(state);
+  if (origin !== "graph" && state.tree.graph) revealInGraph(state);
+  for (const node of document.querySelectorAll(".finding button")) node.ariaPressed = node === finding;
+  for (const node of document.querySelectorAll(".choice")) {
+    node.firstElementChild.textContent = rows.length ? describe(rows, state.tree) : "";
   }
-  const top = roots.length === 1 ? roots[0] : { label: "all", fullName: tree.name, children: roots };
-  if (roots.length > 1) {
-    for (const key of [...Object.keys(METRICS), "flops"]) {
-      top[key] = roots.reduce((sum, root) => sum + amount(root, key), 0);
-    }
-    for (const root of roots) root.parent = top;
-  }
-  return { ...tree, roots, top };
+  $("#tip").hidden = true;
+  drawViews();
 }
 
-function chooseTree(place) {
-  const tree = linked(DATA.trees[place]);
-  let depth = 1;
-  const within = (level) => tree.rows.filter((row) => row.depth <= level).length;
-  while (within(depth) < tree.rows.length && within(depth + 1) <= OPEN_ROWS) depth += 1;
-  const collapsed = new Set(tree.rows.filter((row) => row.depth >= depth));
-  const metrics = Object.keys(METRICS).filter((metric) => amount(tree.top, metric));
-  Object.assign(state, { place, tree, collapsed, focus: tree.top, marked: null });
-  $("#metrics").replaceChildren(...metrics.map((metric) => {
-    const button = html("button", { type: "button", "data-metric": metric }, [METRICS[metric].title]);
-    button.addEventListener("click", () => chooseMetric(metric));
-    return button;
-  }));
-  chooseMetric(metrics[0] ?? "time");
+function drawViews() {
+  state.width = state.isPrinting ? PRINT_WIDTH : $("#icicle .picture").clientWidth;
+  drawIcicle(state);
+  if (state.tree.graph) drawGraph(state);
   drawTable(state);
 }
 
-function chooseMetric(metric) {
-  state.metric = metric;
-  for (const button of $("#metrics").children) {
-    button.setAttribute("aria-pressed", button.dataset.metric === metric);
-  }
-  drawIcicle(state);
-}
-
-/** `rows` are the finding's own; `near` adds what contains them and what they contain. */
-function markedBy(finding) {
-  const layers = new Set(finding.layers), kernels = new Set(finding.kernels);
-  const rows = new Set(state.tree.rows.filter((row) => ("kernel" in row
-    ? kernels.has(row.kernel) : layers.has(row.path ?? "") && (row.path || row.own))));
-  const near = new Set();
-  for (const row of rows) {
-    for (let at = row; at && !near.has(at); at = at.parent) {
-      near.add(at);
-      if (at !== row) state.collapsed.delete(at);
-    }
-  }
-  return { rows, near };
-}
-
-function chooseFinding(article) {
-  const button = article.querySelector("button"), finding = DATA.findings[article.dataset.finding];
-  const choosing = button.getAttribute("aria-pressed") === "false";
-  for (const other of document.querySelectorAll(".finding button")) {
-    other.setAttribute("aria-pressed", choosing && other === button);
-  }
-  const place = DATA.trees.findIndex((tree) => tree.run === finding.run);
-  if (place >= 0 && place !== state.place) chooseTree(($("#tree").selectedIndex = place));
-  state.marked = choosing ? markedBy(finding) : null;
-  state.query = $("#search").value = "";
-  drawIcicle(state);
-  drawTable(state);
-  if (choosing) {
-    const first = state.listed.findIndex((row) => state.marked.rows.has(row));
-    $("#layers .scroll").scrollTop = Math.max(0, first - 3) * ROW_HEIGHT;
-    $("#icicle").scrollIntoView({ behavior: "smooth" });
-  }
-}
-
-function connectTree() {
-  const collapseFrom = (depth) => () => {
-    state.collapsed = new Set(state.tree.rows.filter((row) => row.depth >= depth));
-    drawTable(state);
-  };
-  chooseTree(0);
-  $("#tree")?.addEventListener("change", (event) => chooseTree(event.target.selectedIndex));
-  $("#expand").addEventListener("click", collapseFrom(Infinity));
-  $("#collapse").addEventListener("click", () => collapseFrom(state.tree.layered ? 1 : 0)());
-  $("#layers .scroll").addEventListener("scroll", () => drawRows(state));
-  $("#search").addEventListener("input", (event) => {
-    state.query = event.target.value.trim().toLowerCase();
-    drawTable(state);
+function showTree(index) {
+  const tree = linkTree(DATA.trees[index]), perDepth = [];
+  for (const { depth } of tree.rows) perDepth[depth] = (perDepth[depth] ?? 0) + 1;
+  let open = 1, listed = perDepth[0] + perDepth[1];
+  while ((listed += perDepth[open + 1]) <= MAX_WHOLE_TABLE) open += 1;
+  const metrics = Object.keys(METRICS).filter((metric) => tree.top[metric]);
+  const colourings = Object.keys(COLOURINGS).filter((key) => key in tree.columns);
+  Object.assign(state, {
+    index, tree, metrics, metric: metrics[0] ?? "time", columns: usedColumns(tree),
+    group: 0, colouring: colourings.includes("error") ? "error" : colourings[0],
+    collapsed: new Set(tree.rows.filter((row) => row.depth >= open && row.children.length)),
+    sort: null, query: ($("#search").value = ""), cursor: null,
   });
-  for (const article of document.querySelectorAll(".finding:has(button)")) {
-    article.addEventListener("click", (event) => event.target.closest("pre") || chooseFinding(article));
-  }
+  drawSwitch($("#metrics"), metrics.map((key) => [key, METRICS[key].title]), (metric) => {
+    const zoom = state.zoom.filter((block, level) => !level || (!block.bundled && block[metric]));
+    drawIcicle(Object.assign(state, { metric, zoom }));
+  });
+  drawSwitch($("#colourings"), colourings.map((key) => [key, COLOURINGS[key].title]),
+    (colouring) => drawGraph(Object.assign(state, { colouring })));
+  $("#graph").hidden = !tree.graph;
+  if ($("#tree")) $("#tree").selectedIndex = index;
+  choose([]);
+}
+
+function chooseFinding(node) {
+  if (node.ariaPressed === "true") return choose([]);
+  const { finding } = node.dataset, index = DATA.trees.findIndex((tree) => finding in tree.findings);
+  if (index !== state.index) showTree(index);
+  choose(state.tree.findings[finding].map((row) => state.tree.rows[row]), "finding", node);
+  $("#icicle").scrollIntoView();
+}
+
+/** Chooses a layer of the first model, as the chart of errors asks. */
+function chooseLayer(path) {
+  if (!DATA.trees.length) return;
+  if (state.index) showTree(0);
+  choose(state.tree.rows.filter((row) => !row.own && fullName(row) === path), "chart");
+}
+
+function connectViews() {
+  const zoomGraph = (factor) => () => {
+    state.graphZoom = Math.max(0.3, Math.min(2, state.graphZoom * factor));
+    drawGraph(Object.assign(state, { mustScrollGraph: true }));
+  };
+  connectTable(state);
+  for (const picture of document.querySelectorAll(".picture")) moveWithArrows(picture);
+  for (const node of document.querySelectorAll(".finding button")) node.addEventListener("click", () => chooseFinding(node));
+  $("#zoom-in").addEventListener("click", zoomGraph(1.25));
+  $("#zoom-out").addEventListener("click", zoomGraph(0.8));
+  $("#tree")?.addEventListener("change", ({ target }) => showTree(target.selectedIndex));
+  $("#explorer").addEventListener("keydown", ({ key }) => key === "Escape" && choose([]));
+  showTree(0);
 }
 
 function drawCharts() {
-  for (const [name, draw] of Object.entries(CHARTS)) {
-    if ($(`#${name} .chart`)) draw($(`#${name} .chart`), DATA[name]);
+  for (const chart of DATA.charts) {
+    const holder = $(`#${chart.id} .chart`);
+    CHARTS[chart.type](holder, state.isPrinting ? PRINT_WIDTH : holder.clientWidth, chart);
   }
-  if (state.tree) drawIcicle(state);
+}
+
+function redraw() {
+  drawCharts();
+  if (state.tree) drawViews();
+}
+
+/** Paper can't scroll or unfold, so a printed page gets every row and every folded part. */
+function setPrinting(isPrinting) {
+  if (isPrinting === state.isPrinting) return;
+  if (isPrinting) state.unfolded = document.querySelectorAll("details:not([open])");
+  for (const details of state.unfolded) details.open = isPrinting;
+  state.isPrinting = isPrinting;
+  redraw();
 }
 
 $("#theme").addEventListener("click", () => {
   const { style } = document.documentElement;
-  const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  style.colorScheme = dark ? "light" : "dark";
+  const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  style.colorScheme = isDark ? "light" : "dark";
 });
-addEventListener("resize", drawCharts);
+let drawnWidth = innerWidth;
+addEventListener("resize", () => {
+  if (drawnWidth !== innerWidth) redraw(); // a phone also resizes while it scrolls
+  drawnWidth = innerWidth;
+});
 addEventListener("scroll", () => { $("#tip").hidden = true; });
-if (DATA.trees.length) connectTree();
+addEventListener("beforeprint", () => setPrinting(true));
+addEventListener("afterprint", () => setPrinting(false));
+matchMedia("print").addEventListener("change", ({ matches }) => setPrinting(matches));
+document.querySelectorAll("table.sortable").forEach(makeSortable);
+if (DATA.trees.length) connectViews();
 drawCharts();

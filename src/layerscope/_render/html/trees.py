@@ -1,101 +1,126 @@
-"""The data behind the layer table and the icicle: rows in depth-first order."""
+"""Builds the data for the layer table, the icicle and the graph."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from layerscope._analysis.rollup import kind_label
-from layerscope._base import units as units
-from layerscope._records import Kernel, Model, ReportData, Run, View, run_title
+from layerscope._base import units
+from layerscope._records import Kernel, Model, ReportData, Run, run_title
 from layerscope._render.blocks import printable
+from layerscope._render.dataflow import has_graph
 from layerscope._render.document import detailed_model, matched_run
-from layerscope._render.rows import Row, table_rows
+from layerscope._render.html.figures import Cell, LayerFigures
+from layerscope._render.html.graph import build_graph
 from layerscope._render.sections.kernels import unmatched_label
 
-Node = dict[str, str | float | None]
-Numbered = tuple[int, Kernel]
+Cells = dict[str, Cell]
 _EXACT_IN_JAVASCRIPT = 2**53
 
 
-def trees(report: ReportData) -> list[dict[str, object]]:
-    """One for each model that has layers, and for each run whose kernels are on none."""
+class Tree(NamedTuple):
+    """The rows of a model or a run. `findings` maps a finding's index to its rows' indices."""
+
+    name: str
+    columns: dict[str, list[Cell]]
+    findings: dict[int, list[int]]
+    layered: bool = False
+    graph: dict[str, object] | None = None
+
+
+def build_trees(report: ReportData) -> list[Tree]:
+    """Return a tree for each model that has layers, and for each run that has only kernels."""
     only = detailed_model(report)
-    models = [only] if only else [model for model in report.models if model.layers]
-    found, shown = [], []
-    for model in models:
-        run = matched_run(report, model)
-        shown.append(run)
-        found.append(_tree(model.name, report, run, _layer_nodes(model, run)) | {"layered": True})
-    for run in report.runs:
-        if run.kernels and not any(run is other for other in shown):
-            nodes = _kernel_nodes(list(enumerate(run.kernels)), kind_label)
-            found.append(_tree(run_title(run), report, run, nodes))
-    return found
+    models = [model for model in ([only] if only else report.models) if model.layers]
+    matched = [matched_run(report, model) for model in models]
+    trees = [_model_tree(report, model, run) for model, run in zip(models, matched, strict=True)]
+    return trees + [
+        _tree(run_title(run), report, run, [*_kernel_rows(run.kernels, kind_label)], {})
+        for run in report.runs
+        if run.kernels and not any(run is other for other in matched)
+    ]
+
+
+def _model_tree(report: ReportData, model: Model, run: Run | None) -> Tree:
+    is_first = model is report.models[0]
+    figures = LayerFigures(model, run, _layer_errors(report) if is_first else {})
+    rows = [*figures.cells, *_kernel_rows(run.kernels if run else (), _unmatched)]
+    findings = {
+        index: figures.rows_of_finding(finding)
+        for index, finding in enumerate(report.findings)
+        if (is_first if finding.run is None else report.runs[finding.run] is run)
+    }
+    side = ("Before: " if is_first else "After: ") if report.comparison else ""
+    name = side * (len(report.models) == 2) + model.name
+    graph = build_graph(figures) if has_graph(model) else None
+    return _tree(name, report, run, rows, findings)._replace(layered=True, graph=graph)
+
+
+def _layer_errors(report: ReportData) -> dict[str, float]:
+    return {}
 
 
 def _tree(
-    name: str, report: ReportData, run: Run | None, nodes: Iterator[Node]
-) -> dict[str, object]:
-    index = next((index for index, other in enumerate(report.runs) if other is run), None)
-    return {"name": printable(name), "run": index, "rows": list(map(_compact, nodes))}
+    name: str,
+    report: ReportData,
+    run: Run | None,
+    rows: list[Cells],
+    found: Mapping[int, list[int]],
+) -> Tree:
+    kernel_rows = {row["kernel"]: index for index, row in enumerate(rows) if "kernel" in row}
+    findings = {}
+    for index, finding in enumerate(report.findings):
+        is_own = finding.run is not None and report.runs[finding.run] is run
+        kernels = [kernel_rows[k] for k in finding.kernels if is_own and k in kernel_rows]
+        if chosen := found.get(index, []) + kernels:
+            findings[index] = chosen
+    return Tree(printable(name), _to_columns(rows), findings)
 
 
-def _compact(node: Node) -> Node:
-    """Empty cells are left out, and a count too large for JavaScript's numbers goes as text."""
-    cells = {key: value for key, value in node.items() if value or key in ("depth", "kernel")}
-    for key, value in cells.items():
-        if isinstance(value, str) or (value or 0) > _EXACT_IN_JAVASCRIPT:
-            cells[key] = printable(str(value))
-    return cells
+def _to_columns(rows: list[Cells]) -> dict[str, list[Cell]]:
+    """Store rows by column, which is smaller and quicker to parse. An empty cell becomes 0."""
+    keys = dict.fromkeys(key for row in rows for key in row if key != "kernel")
+    columns = {key: [_encode(row.get(key)) for row in rows] for key in keys}
+    return {key: cells for key, cells in columns.items() if any(cells) or key == "depth"}
 
 
-def _layer_nodes(model: Model, run: Run | None) -> Iterator[Node]:
-    kernels = run.kernels if run else ()
-    yield from map(_layer_node, table_rows(model, kernels, View(fold=False)))
-    loose = [(index, kernel) for index, kernel in enumerate(kernels) if not kernel.layers]
-    yield from _kernel_nodes(loose, unmatched_label)
+def _encode(cell: Cell) -> Cell:
+    """Send a count that is too large for JavaScript's numbers as text."""
+    if isinstance(cell, str) or (isinstance(cell, int) and cell > _EXACT_IN_JAVASCRIPT):
+        return printable(str(cell)) or 0
+    return cell or 0
 
 
-def _layer_node(row: Row) -> Node:
-    return {
-        "depth": row.depth,
-        "label": row.label,
-        "path": row.path,
-        "own": int(row.layer is None),
-        "type": row.type,
-        "settings": row.settings,
-        "input": units.shapes(row.input_shapes, 1),
-        "output": units.shapes(row.output_shapes),
-        "params": row.params,
-        "macs": row.macs,
-        "flops": row.flops,
-        "memory": row.bytes_written,
-        "uncounted": row.uncounted,
-        "time": row.time_us,
-        "rate": row.gflops_per_s,
-        "fused": None if row.kernels else row.fused_into,
-    }
+def _unmatched(kernel: Kernel) -> str | None:
+    return None if kernel.layers else unmatched_label(kernel)
 
 
-def _kernel_nodes(kernels: Sequence[Numbered], group_of: Callable[[Kernel], str]) -> Iterator[Node]:
-    groups: dict[str, list[Numbered]] = defaultdict(list)
-    for index, kernel in kernels:
-        groups[group_of(kernel)].append((index, kernel))
-    for name, members in groups.items():
-        nodes = [_kernel_node(index, kernel) for index, kernel in members]
+def _kernel_rows(
+    kernels: Sequence[Kernel], group_of: Callable[[Kernel], str | None]
+) -> Iterator[Cells]:
+    """Yield a row for each group and then its kernels' rows. Kernels in no group are left out."""
+    groups: dict[str, list[Cells]] = defaultdict(list)
+    for index, kernel in enumerate(kernels):
+        if (name := group_of(kernel)) is not None:
+            groups[name].append(_kernel_row(index, kernel))
+    for name, rows in groups.items():
         sums = {
-            key: sum(float(node[key] or 0) for node in nodes) for key in ("time", "cycles", "macs")
+            key: sum(value for row in rows if isinstance(value := row[key], int | float))
+            for key in ("time", "cycles", "macs")
         }
-        yield {"depth": 0, "label": name, "settings": f"{len(nodes)} kernels", **sums}
-        yield from nodes
+        yield {"depth": 0, "label": name, "settings": units.plural(len(rows), "kernel"), **sums}
+        yield from rows
 
 
-def _kernel_node(index: int, kernel: Kernel) -> Node:
+def _kernel_row(index: int, kernel: Kernel) -> Cells:
     return {
         "depth": 1,
         "label": kernel.name,
         "kernel": index,
+        "kind": kernel.kind,
         "type": kernel.op,
-        "settings": " ".join(filter(None, (kernel.unit, kernel.dtype))),
+        "unit": kernel.unit,
+        "precision": kernel.dtype,
         "output": units.shapes(kernel.output_shapes),
         "macs": kernel.macs,
         "cycles": kernel.cycles,

@@ -1,30 +1,21 @@
-"""An optimiser's candidates, and what changed between two models."""
+"""Shows what changed between two models. The two sides are always "before" and "after"."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from layerscope._base import units as units
-from layerscope._records import (
-    Candidate,
-    Change,
-    Comparison,
-    LayerChange,
-    Ratio,
-    ReportData,
-    Run,
-    describe_run,
-)
-from layerscope._render.blocks import Block, Column, Facts, Table, optional
+from layerscope._base import units
+from layerscope._records import Change, Comparison, LayerChange, ReportData
+from layerscope._render.blocks import Block, Column, Facts, Table
+from layerscope._render.sections.candidates import candidate_blocks, choice_pairs
+from layerscope._render.sections.speed import Speed
 
 MAX_ROWS = 15
 
 Show = Callable[[float], str]
+_integer: Show = "{:,.0f}".format
 
-
-def _integer(value: float) -> str:
-    return f"{value:,.0f}"
-
-
-FIGURES: Mapping[str, tuple[str, Show]] = {
+_FIGURES: Mapping[str, tuple[str, Show]] = {
+    "latency_us": ("Latency", units.duration),
+    "kernel_sum_us": ("Kernel sum", units.duration),
     "params": ("Parameters", _integer),
     "buffers": ("Buffers", _integer),
     "macs": ("MACs", _integer),
@@ -35,8 +26,6 @@ FIGURES: Mapping[str, tuple[str, Show]] = {
     "peak_memory_bytes": ("Measured memory", units.size),
     "gpu_memory_bytes": ("GPU memory", units.size),
     "load_us": ("Load time", units.duration),
-    "kernel_sum_us": ("Kernel sum", units.duration),
-    "latency_us": ("Latency", units.duration),
 }
 _LAYER_FIGURES: Mapping[str, tuple[str, Show]] = {
     "params": ("Params", units.count),
@@ -45,54 +34,41 @@ _LAYER_FIGURES: Mapping[str, tuple[str, Show]] = {
     "time_us": ("Time", units.duration),
 }
 _NOISE = {"load_us": 0.25, "peak_memory_bytes": 0.02}
-"""These have no interval, and move by about this share between two runs of the same file."""
-_EFFECTS = {"retrain": "needs retraining", "calibrate": "lossy", "depends": "lossy"}
+"""These figures have no interval. They move by about this share between two runs of one file."""
 
 
 def change_blocks(report: ReportData) -> Iterator[Block]:
     comparison = report.comparison
-    if report.candidates:
-        yield _candidates_table(report)
-        troubled = (row for row in report.candidates if not row.passed)
-        yield Facts.of("Left out", *((row.name, row.verdict) for row in troubled))
     if comparison and not (report.candidates and report.candidates[0].chosen):
+        yield _result(report, comparison)
         yield _totals_table(report, comparison)
         if not report.candidates:
             yield from _layers_table(comparison.layers)
-    if comparison:
-        yield _verdict(report, comparison)
+    yield from candidate_blocks(report)
 
 
-def _candidates_table(report: ReportData) -> Table:
-    def measured(show: Show, figure: Callable[[Run], float | None]) -> Callable[[Candidate], str]:
-        return lambda row: "" if row.run is None else optional(show, figure(report.runs[row.run]))
+def _result(report: ReportData, comparison: Comparison) -> Facts:
+    speed = Speed.of(comparison)
+    changes = {c.name: _describe_change(c, comparison) for c in _known_totals(comparison)}
 
-    def verdict(row: Candidate) -> str:
-        if not row.passed:
-            return row.status or "left out"  # an older report has no status
-        return row.verdict + (f"; {_EFFECTS[row.effect]}" if row.effect in _EFFECTS else "")
+    def list_figures(text: str) -> str:
+        return ", ".join(_FIGURES[name][0] for name in changes if changes[name] == text)
 
-    def brief(row: Candidate) -> str:
-        return verdict(row).replace("no measurable difference", "within noise")
-
-    columns: list[Column[Candidate]] = [
-        Column("", lambda row: "*" * row.chosen, number=False),
-        Column("Candidate", lambda row: row.name, number=False),
-        Column("Nodes", lambda row: optional(units.exact, row.nodes)),
-        Column("File", lambda row: optional(units.size, row.file_bytes), spare=2),
-        Column("Error", lambda row: optional(_error, row.relative_error), spare=1),
-        Column("Latency", measured(units.duration, lambda run: run.total_us)),
-        Column("Ratio", lambda row: f"{row.ratio.value:.2f}x" if row.ratio else ""),
-        Column("Memory", measured(units.size, lambda run: run.peak_memory_bytes), spare=3),
-        Column("Verdict", verdict, number=False, short=brief),
-    ]
-    where = f" on {describe_run(report.runs[0])}" if report.runs else ""
-    caption = "* was written. Error is relative L2. Ratio is to the original, timed beside it."
-    return Table.of(f"Candidates{where}", columns, report.candidates, caption)
+    return Facts.of(
+        "Result",
+        ("Before", comparison.a),
+        ("After", comparison.b),
+        *choice_pairs(report),
+        ("Speed", f"{speed.describe()} ({speed.describe_interval()})" if speed.ratio else None),
+        ("Operators", _operators(report, comparison)),
+        ("Unchanged", list_figures("same")),
+        ("Within noise", list_figures("similar")),
+    )
 
 
-def _error(value: float) -> str:
-    return f"{value:.1e}" if value else "0"
+def _known_totals(comparison: Comparison) -> list[Change]:
+    found = {change.name: change for change in comparison.totals if change.before or change.after}
+    return [found[name] for name in _FIGURES if name in found]
 
 
 def _totals_table(report: ReportData, comparison: Comparison) -> Table:
@@ -100,32 +76,37 @@ def _totals_table(report: ReportData, comparison: Comparison) -> Table:
 
     def cell(change: Change, value: float | None, model: str) -> str:
         bound = "≥" * (model in uncounted and change.name in ("macs", "flops"))
-        return units.UNKNOWN if value is None else bound + FIGURES[change.name][1](value)
+        return units.UNKNOWN if value is None else bound + _FIGURES[change.name][1](value)
 
-    def moved(change: Change) -> str:
-        ratio = comparison.latency if change.name == "latency_us" else None
-        if ratio and ratio.verdict == "no measurable difference":
-            return "within noise"
-        before, after = change.before, change.after
-        if before and after and abs(after / before - 1) < _NOISE.get(change.name, 0):
-            return "similar"
-        return _relative_change(Change("", 1, ratio.value) if ratio else change)
-
-    titles = ("Before", "After") if report.candidates else ("A", "B")
     columns: list[Column[Change]] = [
-        Column("Figure", lambda change: FIGURES[change.name][0], number=False),
-        Column(titles[0], lambda change: cell(change, change.before, comparison.a)),
-        Column(titles[1], lambda change: cell(change, change.after, comparison.b)),
-        Column("Change", moved),
+        Column("Figure", lambda change: _FIGURES[change.name][0], number=False),
+        Column("Before", lambda change: cell(change, change.before, comparison.a)),
+        Column("After", lambda change: cell(change, change.after, comparison.b)),
+        Column("Change", lambda change: _describe_change(change, comparison)),
     ]
-    rows = [row for row in comparison.totals if row.name in FIGURES and (row.before or row.after)]
-    return Table.of(f"From {comparison.a} to {comparison.b}", columns, rows)
+    rows = [
+        change
+        for change in _known_totals(comparison)
+        if _describe_change(change, comparison) not in ("same", "similar")
+    ]
+    speed = Speed.of(comparison)
+    drifted = (
+        "The machine changed its speed during the measurement. So the change in latency comes from "
+        "the rounds that were timed in turn, and differs from the two medians."
+    )
+    caption = drifted if speed.ratio and not speed.times_agree else ""
+    return Table.of("What changed", columns, rows, caption)
 
 
-def _relative_change(change: Change) -> str:
+def _describe_change(change: Change, comparison: Comparison) -> str:
     if change.before is None or change.after is None or not change.before:
         return ""
     share = change.after / change.before - 1
+    if change.name == "latency_us" and comparison.latency:
+        speed = Speed.of(comparison)
+        return "within noise" if speed.is_noise else speed.describe()
+    if share and abs(share) < _NOISE.get(change.name, 0):
+        return "similar"
     return f"{share:+.1%}" if abs(share) >= 0.0005 else "under 0.1%" if share else "same"
 
 
@@ -149,40 +130,22 @@ def _layers_table(layers: Sequence[LayerChange]) -> Iterator[Table]:
         Column("Status", lambda layer: layer.status, number=False),
         *map(figure, _LAYER_FIGURES),
     ]
-    shown = sorted(layers, key=_weight, reverse=True)[:MAX_ROWS]
-    caption = f"The largest {len(shown)} of {len(layers):,}; --format csv has them all."
+    shown = sorted(layers, key=_size_of_change, reverse=True)[:MAX_ROWS]
+    caption = f"These are the largest {len(shown)} of {len(layers):,}. --format csv has them all."
     if shown:
-        yield Table.of("Layers that differ", columns, shown, caption * (len(layers) > len(shown)))
+        caption *= len(layers) > len(shown)
+        yield Table.of("Layers that differ", columns, shown, caption, folded=True)
 
 
-def _weight(layer: LayerChange) -> list[float]:
+def _size_of_change(layer: LayerChange) -> list[float]:
     moves = {c.name: abs((c.after or 0) - (c.before or 0)) for c in layer.changes}
     return [moves.get(name, 0) for name in ("time_us", "macs", "params", "flops")]
 
 
-def _verdict(report: ReportData, comparison: Comparison) -> Facts:
-    chosen = next((row for row in report.candidates if row.chosen), None)
-    operators = ("Operators", _operators(report, comparison))
-    latency = ("Latency", optional(describe_ratio, comparison.latency))
-    if chosen is None:
-        return Facts.of(f"{comparison.b} against {comparison.a}", operators, latency)
-    if chosen is report.candidates[0]:
-        why = "the original: nothing that passed was faster, or as fast and smaller"
-        return Facts.of("Result", ("Chosen", why))
-    nodes = f"{units.exact(report.candidates[0].nodes)} → {units.exact(chosen.nodes)}"
-    return Facts.of("Result", ("Chosen", chosen.name), ("Nodes", nodes), operators, latency)
-
-
 def _operators(report: ReportData, comparison: Comparison) -> str:
-    counts = [f"{c.name} {c.before:,.0f} → {c.after:,.0f}" for c in comparison.operators]
+    counts = [f"{c.name} {c.before or 0:,.0f} → {c.after or 0:,.0f}" for c in comparison.operators]
     if not counts:
         counted = report.models and all(model.operators for model in report.models)
         return "the same counts" if counted and not report.candidates else ""
     more = f" and {len(counts) - MAX_ROWS} more" * (len(counts) > MAX_ROWS)
     return ", ".join(counts[:MAX_ROWS]) + more
-
-
-def describe_ratio(ratio: Ratio) -> str:
-    """Such as "faster: 0.31x the time (95% interval 0.30 to 0.32)"."""
-    interval = f"95% interval {ratio.low:.2f} to {ratio.high:.2f}"
-    return f"{ratio.verdict}: {ratio.value:.2f}x the time ({interval})"

@@ -125,6 +125,7 @@ def _captions(rows: Sequence[Row]) -> Iterator[str]:
     if repeat := next((row.repeat for row in rows if row.repeat > 1), None):
         yield (
             f"x{repeat} means {repeat} equal blocks in a row. The figures are for one block. "
+            f"{'The times are the means of the blocks. ' * any(row.kernels for row in rows)}"
             "--no-fold lists them all."
         )
     if any(map(_is_fused, rows)):

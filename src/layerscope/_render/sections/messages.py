@@ -7,6 +7,7 @@ from layerscope._records import Check, Model, ReportData, Run, run_title
 from layerscope._render.blocks import Facts, Message
 
 MAX_LISTED_LIMITS = 6
+_MAX_SUBJECTS = {"note": 2, "warning": 4}
 
 
 def check_facts(report: ReportData) -> Facts:
@@ -49,7 +50,7 @@ def messages(report: ReportData) -> list[Message]:
 
 
 def _subjects(names: list[str], message: Message) -> str:
-    if len(names) > 2 and message.level == "note":
+    if len(names) > _MAX_SUBJECTS.get(message.level, len(names)):
         return f"{names[0]} and {len(names) - 1} more: "
     return "; ".join(dict.fromkeys(names)) + ": "
 

@@ -1,11 +1,12 @@
 """Shows a model's totals, weights, training and decoding figures, or a table of models."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 
 from layerscope._base import units as units
 from layerscope._records import Model, Weight
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
+from layerscope._render.sections.best import name_the_lowest
 
 
 def model_facts(model: Model) -> Iterator[Block]:
@@ -99,18 +100,29 @@ def _weights_table(weights: Sequence[Weight]) -> Table:
 
 
 def models_table(models: Sequence[Model]) -> Table:
-    def counted(model: Model, value: int | None) -> str:
-        return "≥" * bool(model.uncounted) + optional(units.exact, value)
+    def counted(title: str, value: Callable[[Model], int | None], spare: int) -> Column[Model]:
+        def cell(model: Model) -> str:
+            text = "≥" * bool(model.uncounted) + optional(units.exact, value(model))
+            return "failed" if model.error and not spare else text
 
+        return Column(title, cell, spare=spare, value=value)
+
+    best = name_the_lowest(
+        models,
+        {
+            "MACs": lambda model: None if model.uncounted else model.totals.macs,
+            "parameters": lambda model: model.totals.params,
+        },
+    )
     columns: list[Column[Model]] = [
         Column("Model", lambda model: model.name, number=False),
-        Column("Input", lambda m: units.shapes([port.shape for port in m.inputs], 1), spare=1),
-        Column("Params", lambda model: optional(units.exact, model.totals.params)),
-        Column("MACs", lambda m: "failed" if m.error else counted(m, m.totals.macs)),
-        Column("FLOPs", lambda model: counted(model, model.totals.flops), spare=4),
-        Column("Weights", lambda model: optional(units.size, model.totals.weight_bytes), spare=3),
-        Column(
-            "Peak act.", lambda m: optional(units.size, m.totals.peak_activation_bytes), spare=2
-        ),
+        Column("Input", lambda m: units.shapes([p.shape for p in m.inputs], 1), False, spare=1),
+        Column.figure("Params", "{:,}".format, lambda model: model.totals.params),
+        counted("MACs", lambda model: model.totals.macs, spare=0),
+        counted("FLOPs", lambda model: model.totals.flops, spare=4),
+        Column.figure("Weights", units.size, lambda model: model.totals.weight_bytes, spare=3),
+        Column.figure("Peak act.", units.size, lambda m: m.totals.peak_activation_bytes, spare=2),
+        Column("Fewest", lambda model: best.get(id(model), ""), number=False, spare=5),
     ]
-    return Table.of("Models", columns, models)
+    marked = [index for index, model in enumerate(models) if id(model) in best]
+    return Table.of("Models", columns, models, marked=marked)

@@ -1,10 +1,20 @@
 """Shows the measurements of whole models in one table."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from layerscope._base import units as units
-from layerscope._records import NO_RUNTIME, ReportData, Run
+from layerscope._records import NO_RUNTIME, ReportData, Run, run_title
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
+from layerscope._render.sections.best import name_the_lowest
+
+_SETTINGS: Mapping[str, Callable[[Run], str]] = {
+    "Model": lambda run: run.model,
+    "Runtime": lambda run: "" if run.runtime == NO_RUNTIME else run.runtime,
+    "Device": lambda run: run.device or "",
+    "Threads": lambda run: optional(str, run.threads),
+    "Batch": lambda run: optional(str, run.batch),
+    "Precision": lambda run: run.precision or "",
+}
 
 
 def throughput(run: Run) -> float | None:
@@ -12,53 +22,81 @@ def throughput(run: Run) -> float | None:
     return run.batch * 1e6 / run.total_us if run.batch and run.total_us else None
 
 
+def short_titles(runs: Sequence[Run]) -> list[str]:
+    """Name each run by the settings in which the runs differ."""
+    varied = _varied_settings(runs)
+
+    def title(run: Run) -> str:
+        words = {"Threads": units.plural(run.threads or 0, "thread"), "Batch": f"batch {run.batch}"}
+        parts = [words.get(name, text) for name in varied if (text := _SETTINGS[name](run))]
+        first, *others = parts or [run.model]
+        return f"{first} ({', '.join(others)})" if others else first
+
+    return list(map(title, runs))
+
+
 def runs_blocks(report: ReportData, runs: Sequence[Run]) -> Iterator[Block]:
     """Yield the latency table, and under it the settings that all runs share."""
-    settings: dict[str, Callable[[Run], str]] = {
-        "Model": lambda run: run.model,
-        "Runtime": lambda run: "" if run.runtime == NO_RUNTIME else run.runtime,
-        "Device": lambda run: run.device or "",
-        "Threads": lambda run: optional(str, run.threads),
-        "Batch": lambda run: optional(str, run.batch),
-        "Precision": lambda run: run.precision or "",
-    }
-    values = {
-        name: {cell(run) for run in runs if cell(run) or not run.error}  # a failed run may lack it
-        for name, cell in settings.items()
-    }
-    varied = [name for name in settings if len(values[name]) > 1] or ["Model"]
-    columns = [Column(name, settings[name], number=name in ("Threads", "Batch")) for name in varied]
-    yield Table.of("Latency", columns + _measure_columns(report), runs)
-    shared = [(name, min(values[name], default="")) for name in settings if name not in varied]
-    yield Facts.of("Measured with", *shared, *_environment(runs))
+    varied, best = _varied_settings(runs), _find_best(report, runs)
+    columns = [Column(name, _SETTINGS[name], number=False) for name in varied]
+    columns += _measure_columns(report)
+    columns.append(Column("Lowest", lambda run: best.get(id(run), ""), number=False, spare=2))
+    caption = "(!) means that the row has a warning." * any(run.warnings for run in runs)
+    marked = [index for index, run in enumerate(runs) if id(run) in best]
+    yield Table.of("Latency", columns, runs, caption, marked=marked, folded=bool(report.comparison))
+    shared = [
+        (name, max(map(cell, runs))) for name, cell in _SETTINGS.items() if name not in varied
+    ]
+    yield Facts.of("Measured with", *shared, *_environment(runs), folded=True)
+
+
+def _varied_settings(runs: Sequence[Run]) -> list[str]:
+    def values(cell: Callable[[Run], str]) -> set[str]:
+        return {cell(run) for run in runs if cell(run) or not run.error}  # a failed run may lack it
+
+    return [name for name, cell in _SETTINGS.items() if len(values(cell)) > 1] or ["Model"]
+
+
+def _find_best(report: ReportData, runs: Sequence[Run]) -> dict[int, str]:
+    """Name the figures in which each run is best. A run that failed a check is no choice."""
+    if report.comparison:
+        return {}
+    failed = {check.subject for check in report.checks if not check.passed}
+    usable = [
+        run for run in runs if not run.error and failed.isdisjoint((run.model, run_title(run)))
+    ]
+    figures: dict[str, Callable[[Run], float | None]] = {"latency": lambda run: run.total_us}
+    if len({run.batch for run in runs if run.batch}) > 1:
+        figures["time per item"] = lambda run: -(throughput(run) or 0)
+    figures["file size"] = lambda run: run.file_bytes
+    return name_the_lowest(usable, figures)
 
 
 def _measure_columns(report: ReportData) -> list[Column[Run]]:
     def time(title: str, figure: Callable[[Run], float | None], spare: int) -> Column[Run]:
-        return Column(title, lambda run: optional(units.duration, figure(run)), spare=spare)
+        return Column.figure(title, units.duration, figure, spare)
 
     def typical(run: Run) -> str:
         return "failed" if run.error else optional(units.duration, run.total_us)
 
-    def macs(run: Run) -> str:
-        model = report.model_of(run)
-        return optional(units.count, model.totals.macs if model else None)
+    def macs(run: Run) -> int | None:
+        return model.totals.macs if (model := report.model_of(run)) else None
 
     medians = all(run.latency_us.median is not None or not run.total_us for run in report.runs)
     return [
-        Column("MACs", macs, spare=5),
-        Column("Median" if medians else "Typical", typical),
-        Column("", lambda run: "(!)" if run.warnings else "", number=False),
+        Column.figure("MACs", units.count, macs, spare=5),
+        Column("Median" if medians else "Typical", typical, value=lambda run: run.total_us),
+        Column("(!)", lambda run: "(!)" if run.warnings else "", number=False),
         time("p90", lambda run: run.latency_us.p90, 1),
         time("Spread", lambda run: run.latency_us.spread, 3),
         time("Min", lambda run: None if run.samples_us else run.latency_us.min, 3),
         time("Max", lambda run: None if run.samples_us else run.latency_us.max, 3),
-        Column("Items/s", lambda run: optional(units.count, throughput(run)), spare=4),
+        Column.figure("Items/s", units.count, throughput, spare=4),
         time("Load", lambda run: run.load_us, 6),
         time("First run", lambda run: run.first_run_us, 8),
-        Column("File", lambda run: optional(units.size, run.file_bytes), spare=7),
-        Column("Memory", lambda run: optional(units.size, run.peak_memory_bytes), spare=2),
-        Column("GPU memory", lambda run: optional(units.size, run.gpu_memory_bytes), spare=2),
+        Column.figure("File", units.size, lambda run: run.file_bytes, spare=7),
+        Column.figure("Memory", units.size, lambda run: run.peak_memory_bytes, spare=2),
+        Column.figure("GPU memory", units.size, lambda run: run.gpu_memory_bytes, spare=2),
     ]
 
 

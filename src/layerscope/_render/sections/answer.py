@@ -1,0 +1,182 @@
+"""Words the answer that every report begins with: what failed, and then the result."""
+
+from collections.abc import Iterator
+
+from layerscope._analysis.rollup import by_kind
+from layerscope._base import units
+from layerscope._records import (
+    Candidate,
+    Comparison,
+    Model,
+    ReportData,
+    Run,
+    describe_run,
+    run_title,
+)
+from layerscope._render.blocks import Message
+from layerscope._render.sections.candidates import chosen_candidate, format_error, run_of
+from layerscope._render.sections.runs import short_titles
+from layerscope._render.sections.speed import Speed
+
+MAX_LISTED_STEPS = 5
+_KINDS = {
+    "convolution": "convolutions",
+    "matmul": "matrix multiplications",
+    "elementwise": "element-wise operators",
+    "copy": "copying data",
+    "unknown": "operators of an unknown kind",
+}
+
+
+def answer_messages(report: ReportData) -> list[Message]:
+    failures = [Message(text, "failure") for text in _failures(report)]
+    result = " ".join(map(_sentence, filter(None, _result(report))))
+    return [*failures, Message(result, "answer")] if result else failures
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith((".", "?", "!")) else f"{text}."
+
+
+def _failures(report: ReportData) -> Iterator[str]:
+    if failed := [check for check in report.checks if not check.passed]:
+        start = "A check failed" if len(failed) == 1 else f"{len(failed)} checks failed, the first"
+        yield _sentence(f"{start} for {failed[0].subject}: {failed[0].message}")
+    names = [run_title(run) for run in report.runs if run.error]
+    names = names or [model.name for model in report.models if model.error]
+    if names:
+        others = f" and {units.plural(len(names) - 1, 'other row')}" * (len(names) > 1)
+        yield f"There is no result for {names[0]}{others}. The errors below say why."
+
+
+def _result(report: ReportData) -> Iterator[str]:
+    runs = [run for run in report.runs if not run.error]
+    timed = [run for run in runs if run.total_us]
+    models = [model for model in report.models if not model.error]
+    if chosen := chosen_candidate(report):
+        yield from _optimised(report, chosen)
+    elif report.comparison:
+        yield from _compared(report, report.comparison)
+    elif report.output:
+        yield f"{report.output} was written"
+        yield _output_check(report)
+    elif len(timed) > 1:
+        yield from _ranked_runs(timed)
+    elif runs:
+        yield from _timed(report, (timed or runs)[0])
+    elif len(models) > 1:
+        yield _ranked_models(models)
+    elif models:
+        yield from _counted(models[0])
+
+
+def _optimised(report: ReportData, chosen: Candidate) -> Iterator[str]:
+    if chosen is report.candidates[0]:
+        run = run_of(report, chosen)
+        time = f" ({units.duration(run.total_us)})" if run else ""
+        yield (
+            f"The model is unchanged: nothing that passed was faster than the original{time}, or "
+            "as fast and smaller"
+        )
+        return
+    speed = Speed.of(report.comparison) if report.comparison else Speed(None, None, chosen.ratio)
+    yield f"The optimised model {_speed_clause(speed, 'the original')}{_effect_clause(chosen)}"
+    steps = chosen.steps[:MAX_LISTED_STEPS]
+    more = len(chosen.steps) - len(steps)
+    if steps:
+        yield f"Changes: {', '.join(steps)}" + f" and {more} more" * (more > 0)
+
+
+def _effect_clause(chosen: Candidate) -> str:
+    if chosen.effect == "retrain":
+        return ", but it computes something else and needs retraining"
+    if chosen.effect in ("exact", "rounding"):
+        return ", with the same outputs"
+    error = chosen.relative_error
+    return f", but its outputs differ{f' by {format_error(error)}' if error else ''}"
+
+
+def _speed_clause(speed: Speed, other: str) -> str:
+    if not speed.time_ratio:
+        return f"was not timed against {other}"
+    if speed.before_us == speed.after_us and not speed.ratio:
+        return f"takes the same time as {other} ({units.duration(speed.after_us)})"
+    if speed.is_noise:
+        return f"is not measurably faster or slower than {other}{speed.describe_times()}"
+    if not speed.ratio:  # without raw samples nothing is known of the noise, so it is no verdict
+        before, after = units.duration(speed.before_us), units.duration(speed.after_us)
+        return f"takes {after}, against {before} for {other}"
+    return f"is {speed.describe()} as {other}{speed.describe_times()}"
+
+
+def _compared(report: ReportData, comparison: Comparison) -> Iterator[str]:
+    speed = Speed.of(comparison)
+    after, before = comparison.b, comparison.a
+    if after == before:
+        after, before = f"The second {after}", "the first"
+    totals = {change.name: change for change in comparison.totals}
+    if speed.time_ratio:
+        yield f"{after} {_speed_clause(speed, before)}"
+    elif figures := [
+        f"{name} go from {show(change.before)} to {show(change.after)}"
+        if change.before != change.after
+        else f"{name} stay at {show(change.after)}"
+        for key, name, show in (
+            ("kernel_sum_us", "the kernels' times", units.duration),
+            ("macs", "the MACs", units.count),
+            ("params", "the parameters", units.count),
+        )
+        if (change := totals.get(key)) and change.before and change.after
+    ]:
+        yield f"From {comparison.a} to {comparison.b}, {' and '.join(figures)}"
+    yield _output_check(report)
+
+
+def _output_check(report: ReportData) -> str:
+    passed = (check for check in report.checks if check.passed and check.name == "outputs")
+    return next((check.message[:1].upper() + check.message[1:] for check in passed), "")
+
+
+def _ranked_runs(runs: list[Run]) -> Iterator[str]:
+    ranked = sorted(
+        zip(runs, short_titles(runs), strict=True), key=lambda pair: pair[0].total_us or 0
+    )
+    (fastest, first), (slowest, last) = ranked[0], ranked[-1]
+    yield (
+        f"Of {len(runs):,} rows, {first} has the lowest latency, {units.duration(fastest.total_us)}"
+        f", and {last} has the highest, {units.duration(slowest.total_us)}"
+    )
+
+
+def _timed(report: ReportData, run: Run) -> Iterator[str]:
+    subject = f"In {run.model}, the model" if report.command == "explain" else run.model
+    if run.total_us:
+        yield f"{subject} takes {units.duration(run.total_us)} on {describe_run(run)}"
+    elif run.kernel_sum_us:
+        part = "The kernels that are listed" if run.partial else "The kernels"
+        yield f"{part} in {run_title(run)} take {units.duration(run.kernel_sum_us)} in total"
+    else:
+        yield f"{run_title(run)} has no measured time"
+    kinds = by_kind(run)
+    if not run.partial and (total := sum(kind.time_us or 0 for kind in kinds)):
+        share, name = units.percent((kinds[0].time_us or 0) / total), kinds[0].name
+        yield f"{share} of the kernels' time goes to {_KINDS.get(name, name)}"
+
+
+def _ranked_models(models: list[Model]) -> str:
+    ranked = sorted(models, key=lambda model: model.totals.macs or 0)
+    if _macs(ranked[0]) == _macs(ranked[-1]):
+        return f"Each of the {len(models):,} models needs {_macs(ranked[0])} MACs"
+    return (
+        f"Of {len(models):,} models, {ranked[0].name} has the fewest MACs, {_macs(ranked[0])}, "
+        f"and {ranked[-1].name} has the most, {_macs(ranked[-1])}"
+    )
+
+
+def _counted(model: Model) -> Iterator[str]:
+    params = units.count(model.totals.params)
+    yield f"{model.name} has {params} parameters and needs {_macs(model)} MACs"
+
+
+def _macs(model: Model) -> str:
+    return "at least " * bool(model.uncounted) + units.count(model.totals.macs)
