@@ -94,6 +94,18 @@ class LayerChange:
 
 
 @dataclass(frozen=True, slots=True)
+class LayerError:
+    """The relative L2 error that a layer adds for the same input, and the error after it.
+
+    None means NaN or infinity, in this layer or before it.
+    """
+
+    path: str
+    own: float | None
+    accumulated: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class Comparison:
     """From model `a` to model `b`. `totals` go by their JSON keys, `operators` by type."""
 
@@ -103,3 +115,4 @@ class Comparison:
     operators: tuple[Change, ...] = ()
     layers: tuple[LayerChange, ...] = ()
     latency: Ratio | None = None
+    layer_errors: tuple[LayerError, ...] = ()

@@ -1,4 +1,7 @@
-"""Options: `inputs` and `outputs` give each blob's batch axis; `fp16` allows 16 bits."""
+"""Options: `inputs` and `outputs` give each blob's batch axis; `fp16` allows 16 bits.
+
+`keep_blobs` is needed where `outputs` names inner blobs.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,7 @@ _HELD_BACK = (
 class Adapter:
     def __init__(self, spec: Spec) -> None:
         self._fp16 = bool(spec.options.get("fp16"))
+        self._light = not spec.options.get("keep_blobs")
         self._net = net = ncnn.Net()
         net.opt.use_vulkan_compute = False
         # By default ncnn rounds to 16 bits where it can, on x86 too. Here that has to be asked for.
@@ -46,7 +50,7 @@ class Adapter:
         arrays, axes = list(feeds.values()), self._axes
         return {name: _mat(arrays[index], axes[name]) for index, name in enumerate(axes)}
 
-    def _extractor(self, light: bool = True) -> ncnn.Extractor:
+    def _extractor(self, light: bool) -> ncnn.Extractor:
         extractor = self._net.create_extractor()
         extractor.set_light_mode(light)
         for name, mat in self._inputs.items():
@@ -54,7 +58,7 @@ class Adapter:
         return extractor
 
     def run(self) -> list[ncnn.Mat]:
-        extractor = self._extractor()
+        extractor = self._extractor(self._light)
         return [_extract(extractor, name) for name in self._outputs]
 
     def infer(self, feeds: Arrays) -> Arrays:
