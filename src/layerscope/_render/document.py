@@ -45,7 +45,7 @@ def overview_blocks(report: ReportData) -> Iterator[Block]:
     if report.models and not (report.runs or report.comparison or detailed_model(report)):
         yield models_table(report.models)
     whole = [run for run in report.runs if not (run.kernels or run.op_totals)]
-    if not report.candidates and any(run.total_us or run.error for run in whole):
+    if not report.candidates and any(run.total_us or run.generation or run.error for run in whole):
         yield from runs_blocks(report, whole)
 
 

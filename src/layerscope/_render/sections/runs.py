@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from layerscope._base import units as units
-from layerscope._records import NO_RUNTIME, ReportData, Run, run_title
+from layerscope._records import NO_RUNTIME, Generation, ReportData, Run, run_title
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
 from layerscope._render.sections.best import name_the_lowest
 
@@ -76,6 +76,11 @@ def _measure_columns(report: ReportData) -> list[Column[Run]]:
     def time(title: str, figure: Callable[[Run], float | None], spare: int) -> Column[Run]:
         return Column.figure(title, units.duration, figure, spare)
 
+    def speed(
+        title: str, show: Callable[..., str], figure: Callable[[Generation], float | None]
+    ) -> Column[Run]:
+        return Column.figure(title, show, lambda run: run.generation and figure(run.generation))
+
     def typical(run: Run) -> str:
         return "failed" if run.error else optional(units.duration, run.total_us)
 
@@ -86,6 +91,10 @@ def _measure_columns(report: ReportData) -> list[Column[Run]]:
     return [
         Column.figure("MACs", units.count, macs, spare=5),
         Column("Median" if medians else "Typical", typical, value=lambda run: run.total_us),
+        speed("Prompt", units.exact, lambda generation: generation.prompt_tokens),
+        speed("New tokens", units.exact, lambda generation: generation.new_tokens),
+        speed("First token", units.duration, lambda generation: generation.first_token_us),
+        speed("Tokens/s", units.rate, lambda generation: generation.tokens_per_s),
         Column("(!)", lambda run: "(!)" if run.warnings else "", number=False),
         time("p90", lambda run: run.latency_us.p90, 1),
         time("Spread", lambda run: run.latency_us.spread, 3),
