@@ -116,13 +116,12 @@ def test_it_cannot_be_quantised(make, tmp_path):
         layerscope.bench(make(tmp_path), int8=True)
 
 
-@pytest.mark.parametrize(
-    ("make", "timed"), [(tflite, []), (ncnn, ["matmul"]), (openvino, ["matmul"])]
-)
-def test_profile_lists_its_kernels_or_says_that_it_cannot(make, timed, tmp_path):
-    (run,) = layerscope.profile(make(tmp_path), **QUICK).runs
-    assert [one.kind for one in run.kernels if not one.inserted] == timed
-    assert any("no time for each layer" in note for note in run.notes) == (not timed)
+@makers
+def test_profile_joins_its_kernels_to_its_layers(make, tmp_path):
+    report = layerscope.profile(make(tmp_path), **QUICK)
+    (kernel,) = [kernel for kernel in report.runs[0].kernels if not kernel.inserted]
+    (operator,) = report.models[0].operators
+    assert (kernel.kind, kernel.macs, kernel.layers) == ("matmul", 12, (operator.path,))
 
 
 def test_an_ncnn_file_without_shapes_or_weights(tmp_path):

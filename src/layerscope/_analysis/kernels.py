@@ -143,8 +143,17 @@ def kernels_from_graph(graph: Graph) -> tuple[Kernel, ...]:
 
 
 def weights_precision(graph: Graph) -> str:
-    """The precision of most of the parameters."""
-    return main_precision((weight.dtype, prod(weight.shape)) for weight in graph.weights)
+    """Return the precision in which most of the weights are computed with.
+
+    A file may store them narrower and widen them on loading. That changes nothing here, unless
+    the activations are quantised too, as then a runtime computes with the stored integers.
+    """
+    stored = main_precision((weight.dtype, prod(weight.shape)) for weight in graph.weights)
+    factors = (t for op in graph.ops if op.kind in CONTRACTIONS for t in op.inputs[1:2])
+    used = [(tensor.dtype, tensor.elements or 0) for tensor in factors if tensor.role == "weight"]
+    is_quantized = "int" in stored and any(op.kind == "quantize" for op in graph.ops)
+    computed = main_precision(used) if used and not is_quantized else stored
+    return computed if "float" in computed else stored
 
 
 def find_output_reshapes(kernels: Sequence[Kernel]) -> set[int]:

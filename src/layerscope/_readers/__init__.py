@@ -97,6 +97,11 @@ def can_read(loaded: Loaded) -> bool:
 
 def read(loaded: Loaded, *, train: bool = False, values: bool = False) -> Graph:
     """`train` adds the backward pass; `values` adds statistics to each weight."""
+    if train and FORMATS[loaded.format].reader not in ("pytorch", "paddle"):
+        raise LayerscopeError(
+            f"--train needs a model that can run backward, and {FORMATS[loaded.format].title} "
+            "holds the forward pass only. Give the PyTorch model, or leave out --train."
+        )
     progress.step(f"Counting {loaded.name}")
     graph: Graph = _reader_of(loaded).read(loaded, train=train, values=values)
     return replace(graph, name=loaded.name, notes=tuple(dict.fromkeys(loaded.notes + graph.notes)))

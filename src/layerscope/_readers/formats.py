@@ -27,9 +27,9 @@ FORMATS: Mapping[str, Format] = {
     "paddle-inference": Format("a Paddle inference model", "paddle"),
     "pytorch-mobile": Format("a PyTorch Mobile file", "pytorch"),
     "executorch": Format("an ExecuTorch program", None),
-    "litert": Format("a LiteRT model", None),
-    "ncnn": Format("an ncnn model", None),
-    "openvino": Format("an OpenVINO model", None),
+    "litert": Format("a LiteRT model", "litert"),
+    "ncnn": Format("an ncnn model", "ncnn"),
+    "openvino": Format("an OpenVINO model", "openvino"),
     "rknn": Format("an RKNN model", None),
 }
 
@@ -40,6 +40,7 @@ BARE_WEIGHTS = (
     "--checkpoint, such as: net.py:Net --checkpoint {path}"
 )
 _HEAD_BYTES = 65536
+_SUFFIXES = {".tflite": "litert", ".param": "ncnn", ".xml": "openvino"}
 
 
 def object_format(model: object) -> str:
@@ -65,8 +66,7 @@ def file_format(path: Path) -> str:
         raise LayerscopeError(f"{path} is a pipe or a device. Save the model to a file first.")
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
-    if path.suffix in (".pdiparams", ".pdparams"):
-        raise LayerscopeError(_paddle_weights(path))
+    _refuse_companion_file(path)
     if head.startswith(b"PK\x03\x04"):
         return _archive_format(path)
     if found := _signed_format(head):
@@ -75,6 +75,8 @@ def file_format(path: Path) -> str:
         raise LayerscopeError(f"{path} {BARE_WEIGHTS.format(path=path)}")
     if head.startswith(b"version https://git-lfs"):
         raise LayerscopeError(f"{path} is a Git LFS pointer, not the model. Run: git lfs pull")
+    if path.suffix.lower() in _SUFFIXES:  # its reader says what is wrong with it
+        return _SUFFIXES[path.suffix.lower()]
     if path.suffix == ".pdmodel" or (head[:1] == b"\x0a" and b"\x08\x00\x10\xff" in head[:16]):
         return "paddle-inference"  # a ProgramDesc starts with block 0, whose parent is -1
     if head[0] == 0x08 or path.suffix.lower() == ".onnx":  # ir_version is a model's first field
@@ -91,11 +93,17 @@ def file_format(path: Path) -> str:
     )
 
 
-def _paddle_weights(path: Path) -> str:
-    """Explain a Paddle weights file. Only its suffix identifies it."""
+def _refuse_companion_file(path: Path) -> None:
+    """Refuse the files that accompany a model. Only their names identify them."""
+    if path.name.endswith(".param.bin"):
+        raise LayerscopeError(f"{path} was made by ncnn2mem. Give the text .param file instead.")
     if path.suffix == ".pdparams":
-        return f"{path} {BARE_WEIGHTS.format(path=path)}"
-    return f"{path} holds weights only. Give the {path.stem}.json or {path.stem}.pdmodel beside it."
+        raise LayerscopeError(f"{path} {BARE_WEIGHTS.format(path=path)}")
+    models = f"{path.stem}.json or {path.stem}.pdmodel" if path.suffix == ".pdiparams" else ""
+    for model in map(path.with_suffix, (".param", ".xml") if path.suffix == ".bin" else ()):
+        models = model.name if model.is_file() else models
+    if models:
+        raise LayerscopeError(f"{path} holds weights only. Give the {models} beside it.")
 
 
 def _signed_format(head: bytes) -> str | None:

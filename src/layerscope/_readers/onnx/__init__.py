@@ -39,11 +39,6 @@ def load(source: Source, format: str, *, run: bool) -> Loaded:
 def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
     from layerscope._readers.onnx.graph import build_graph
 
-    if train:
-        raise LayerscopeError(
-            "--train needs a model that can run backward, and an ONNX file holds the forward "
-            "pass only. Give the PyTorch model, or leave out --train."
-        )
     assert loaded.path
     with _refuse_malformed(loaded.path), pause_gc():
         return build_graph(_read_model(loaded.path), loaded.path, loaded.source, values=values)

@@ -2,14 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from layerscope._onnx.nodes import Node
+from layerscope._readers.modules import MAX_LEVELS, nested_modules
 from layerscope._readers.onnx.values import ACTIVE, Step, Value
 from layerscope._records import Module
-
-MAX_LEVELS = 32
-"""A name with more slashes than this is left as one row."""
 
 _SCOPES, _CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
 _QUOTED = re.compile(r"'([^']*)'")
@@ -42,7 +40,7 @@ def find_paths(
         if step not in paths:
             paths[step] = name = names[step]
             if name not in taken and ("." in name or "/" in name):
-                modules.update((module.path, module) for module in _nested_modules(name, modules))
+                modules.update((module.path, module) for module in nested_modules(name, modules))
     return paths, tuple(modules.values())
 
 
@@ -53,15 +51,6 @@ def _repeated_module(path: str, type_name: str, calls: Sequence[Sequence[Step]])
     inputs = tuple(value.shape for value in read if value.level == ACTIVE and value not in made)
     outputs = tuple(value.shape for value in made if value not in read)
     return Module(path, type_name, None, len(calls), inputs, outputs)
-
-
-def _nested_modules(name: str, known: Collection[str]) -> Iterator[Module]:
-    """Make a module for each level of a node's name. Slashes separate levels, and dots do not."""
-    flat = name.count("/") > MAX_LEVELS
-    while name and name not in known:
-        parent = "" if flat else name.rpartition("/")[0]
-        yield Module(name, "", parent)
-        name = parent
 
 
 def _infer_missing_paths(steps: Sequence[Step], paths: dict[Step, str]) -> None:

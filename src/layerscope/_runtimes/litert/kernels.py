@@ -1,15 +1,49 @@
-"""Times LiteRT's kernels."""
+"""Times LiteRT's operators: with benchmark_model if it is the runner, or else each one alone."""
 
-from layerscope._records import Graph, Kernel
-from layerscope._sessions.job import Job
+from collections import defaultdict
+from dataclasses import replace
+
+from layerscope import _readers
+from layerscope._analysis.cost import cost
+from layerscope._analysis.matching.by_hints import assign_kernels_to_ops, map_to_source_graph
+from layerscope._analysis.matching.log_rows import match_log_rows
+from layerscope._records import Graph, Kernel, Op
+from layerscope._request import Source
+from layerscope._sessions.job import Job, plan_run
 from layerscope._sessions.opening import trace_job
 
 
 def time_kernels(
     job: Job, graph: Graph | None, runs: int, timeout: float | None
 ) -> tuple[Kernel, ...]:
-    """Return benchmark_model's rows. The Python interpreter can't time layers."""
-    if not job.target.runner:
-        return ()
-    with trace_job(job, runs, timeout) as trace:
-        return trace.kernels
+    is_native = graph is not None and not job.converted
+    ran = (
+        graph
+        if graph and is_native
+        else _readers.read(_readers.load(Source(job.files[0]), run=True))
+    )
+    parts = defaultdict(list)  # a loop or a composite operator has several
+    for op in ran.ops:
+        parts[op.attrs["index"]].append(op)
+    with trace_job(job.with_options(operators=list(parts)), runs, timeout) as trace:
+        rows, logged = trace.events, replace(plan_run(job), kernels=trace.kernels)
+    if logged.kernels:
+        kernels = match_log_rows(logged, ran, job.runtime.traits).kernels
+    else:
+        timed = [_kernel(parts[row["index"]], row["time_us"]) for row in rows]
+        hints = [[op.name for op in parts[row["index"]]] for row in rows]
+        kernels = assign_kernels_to_ops(timed, ran, hints)
+    return kernels if is_native or graph is None else map_to_source_graph(kernels, ran, graph)
+
+
+def _kernel(ops: list[Op], time_us: float) -> Kernel:
+    main, last = max(ops, key=lambda op: cost(op) or (0, 0)), ops[-1]
+    return Kernel(
+        last.name,
+        last.op,
+        main.kind,
+        time_us,
+        function=main.attrs.get("function"),
+        input_shapes=tuple(tensor.shape for tensor in main.inputs),
+        output_shapes=tuple(tensor.shape for tensor in last.outputs),
+    )

@@ -1,12 +1,8 @@
 """LiteRT: .tflite files, and PyTorch models through litert-torch, here or in another Python."""
 
-import importlib
-import importlib.util
-import struct
 import tempfile
 from dataclasses import replace
 from functools import partial
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +11,8 @@ from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
 from layerscope._convert import conversion
 from layerscope._convert.cache import Metadata, build_cached, versions
-from layerscope._records import main_precision
-from layerscope._request import Loaded, Port, Target
-from layerscope._request.binding import make_file_feeds
+from layerscope._readers.litert import find_precision
+from layerscope._request import Loaded, Target
 from layerscope._sessions.job import Job
 
 _FILE = "model.tflite"
@@ -28,13 +23,8 @@ def prepare(job: Job, folder: Path) -> Job:
     if loaded.format == "litert":
         assert loaded.path
         conversion.refuse_precision_flags_for_native_file(loaded, target)
-        declared, precision = _read(loaded.path)
-        return replace(
-            job,
-            files=(loaded.path,),
-            feeds=make_file_feeds(loaded.source, declared),
-            precision=precision,
-        )
+        feeds, precision = _readers.feeds(loaded), find_precision(loaded.path)
+        return replace(job, files=(loaded.path,), feeds=feeds, precision=precision)
     conversion.refuse_precision_flags(
         target,
         "LiteRT models are converted in float32 here. Quantise the exported file with "
@@ -43,7 +33,12 @@ def prepare(job: Job, folder: Path) -> Job:
     file = _convert_cached(loaded, target, folder)
     feeds, options = _readers.feeds(loaded), {"numbered": True}
     return replace(
-        job, files=(file,), feeds=feeds, options=options, converted=True, precision=_read(file)[1]
+        job,
+        files=(file,),
+        feeds=feeds,
+        options=options,
+        converted=True,
+        precision=find_precision(file),
     )
 
 
@@ -75,36 +70,3 @@ def _convert(program: Any, python: str, made: Path) -> Metadata:
         request = {"model": source, "output": made / _FILE}
         conversion.run_script("to_litert", request, Path(work), python)
     return {}
-
-
-def _read(path: Path) -> tuple[list[Port] | None, str | None]:
-    """The inputs and the dtype of most of the weights. A runner needs neither, nor the package."""
-    if not importlib.util.find_spec("ai_edge_litert"):
-        return None, None
-    schema = importlib.import_module("ai_edge_litert.schema_py_generated")
-    dtypes = {code: name.lower() for name, code in vars(schema.TensorType).items()}
-    try:
-        model = schema.Model.GetRootAs(path.read_bytes())
-        graph = model.Subgraphs(0)
-        tensors = [graph.Tensors(place) for place in range(graph.TensorsLength())]
-        inputs = [tensors[graph.Inputs(place)] for place in range(graph.InputsLength())]
-        weights = []
-        for tensor in tensors:
-            stored = model.Buffers(tensor.Buffer())
-            if stored.DataLength() or stored.Size():
-                weights.append((dtypes[tensor.Type()], prod(_shape(tensor))))
-        declared = [
-            Port.of(
-                (one.Name() or b"").decode() or f"input_{place}", _shape(one), dtypes[one.Type()]
-            )
-            for place, one in enumerate(inputs)
-        ]
-    except (struct.error, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise LayerscopeError(
-            f"{path} is a truncated or damaged LiteRT model. Convert or download it again."
-        ) from error
-    return declared, main_precision(weights)
-
-
-def _shape(tensor: Any) -> tuple[int, ...]:
-    return tuple(tensor.Shape(place) for place in range(tensor.ShapeLength()))

@@ -1,14 +1,15 @@
-"""Times ncnn's layers. They lose their names, so they are paired by order and size."""
+"""Times ncnn's layers. A conversion loses their names, so those are paired by order and size."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from statistics import median
 
+from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
 from layerscope._analysis.matching.by_order import MatchKey, assign_paired_kernels, pair_by_order
 from layerscope._logs.kinds import classify
+from layerscope._readers.ncnn.param import Layer, read_layers
 from layerscope._records import Graph, Kernel, Op
-from layerscope._runtimes.ncnn.prepare import Layer, read_layers
 from layerscope._sessions.job import Job
 from layerscope._sessions.opening import trace_job
 
@@ -16,13 +17,13 @@ from layerscope._sessions.opening import trace_job
 def time_kernels(
     job: Job, graph: Graph | None, runs: int, timeout: float | None
 ) -> tuple[Kernel, ...]:
+    layers = {layer.tops[0]: layer for layer in read_layers(job.files[0])}
     with trace_job(job, runs, timeout) as trace:
-        if not trace.events:
-            return trace.kernels
-    layers = {layer.tops[0]: layer for layer in read_layers(job.files[0]) if layer.tops}
-    rows = [(layers[row["blob"]], row) for row in trace.events]
-    timed = [_kernel(layer, row["times"]) for layer, row in rows]
-    if graph is None:
+        rows = [(layers[row["blob"]], row) for row in trace.events]
+    timed = [_kernel(layer, row["times"]) for layer, row in rows] or list(trace.kernels)
+    if graph and not job.converted:
+        return assign_kernels_to_ops(timed, graph, [[kernel.name] for kernel in timed])
+    if graph is None or not rows:
         return tuple(timed)
     keys = [
         MatchKey(kernel.kind, (row["elements"], _weight_count(layer)))
@@ -42,10 +43,10 @@ def _kernel(layer: Layer, times: Sequence[float]) -> Kernel:
 
 def _weight_count(layer: Layer) -> int | None:
     """pnnx may write a 1x1 convolution as a product, so both go by their weights."""
-    keys = ["6"] if "onvolution" in layer.type else ["2"] if layer.type == "InnerProduct" else []
-    if layer.type == "Gemm" and layer.settings.get("5") == "1":  # B is a constant, of N by K
-        keys = ["8", "9"]
-    return prod(int(layer.settings.get(key, 0)) for key in keys) if keys else None
+    keys = [6] if "onvolution" in layer.type else [2] if layer.type == "InnerProduct" else []
+    if layer.type == "Gemm" and layer.integer(5):  # B is a constant, of N by K
+        keys = [8, 9]
+    return prod(map(layer.integer, keys)) if keys else None
 
 
 def _match_key(op: Op) -> MatchKey | None:

@@ -8,16 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from layerscope import _readers
 from layerscope._base import progress
-from layerscope._base.errors import LayerscopeError, missing_extra
+from layerscope._base.errors import missing_extra
 from layerscope._convert import conversion
 from layerscope._convert.cache import Metadata, build_cached, versions
 from layerscope._convert.to_onnx import as_onnx
-from layerscope._request import Array, Loaded, Port
-from layerscope._request.binding import make_file_feeds
+from layerscope._readers.ncnn.param import read_layers
+from layerscope._readers.ncnn.weights import weights_file
+from layerscope._request import Array, Loaded
 from layerscope._sessions.job import Job
 
 # fmt: off
@@ -26,15 +27,6 @@ _PNNX_TYPES = {
     "int16": "i16", "int8": "i8", "uint8": "u8", "bool": "bool",
 }
 # fmt: on
-
-
-class Layer(NamedTuple):
-    """A line of a .param file."""
-
-    type: str
-    name: str
-    tops: list[str]
-    settings: dict[str, str]
 
 
 def prepare(job: Job, folder: Path) -> Job:
@@ -135,51 +127,22 @@ def _batch_axes(example: str, side: str) -> dict[str, int | None]:
     return axes
 
 
-def read_layers(path: Path) -> list[Layer]:
-    lines = [line.split() for line in path.read_text(errors="replace").splitlines() if line.strip()]
-    try:
-        layers = [_layer(*words) for words in lines[2:]]
-        if len(layers) == int(lines[1][0]):
-            return layers
-    except (TypeError, ValueError, IndexError):
-        pass
-    raise LayerscopeError(f"{path} is a truncated or damaged ncnn model. Convert it again.")
-
-
-def _layer(type: str, name: str, bottoms: str, tops: str, *rest: str) -> Layer:
-    start, end = int(bottoms), int(bottoms) + int(tops)
-    settings = dict(word.partition("=")[::2] for word in rest[end:])
-    return Layer(type, name, [rest[place] for place in range(start, end)], settings)
-
-
 def _prepare_native(job: Job) -> Job:
     loaded, target = job.loaded, job.target
     assert loaded.path
-    layers = read_layers(loaded.path)
-    sources = [layer for layer in layers if layer.type == "Input" and layer.tops]
-    feeds = make_file_feeds(
-        loaded.source, [Port.of(layer.tops[0], _declared_shape(layer)) for layer in sources]
-    )
-    weights = loaded.path.with_suffix(".bin")
-    weighted = weights.is_file() and weights != loaded.path
+    feeds, weights = _readers.feeds(loaded), weights_file(loaded.path)
     quantized = any(
-        layer.settings.get("8", "0") != "0"
-        for layer in layers
+        layer.settings.get(8, "0") != "0"
+        for layer in read_layers(loaded.path)
         if layer.type in ("Convolution", "ConvolutionDepthWise", "InnerProduct")
     )
     axes = {name: 0 if array.ndim > 1 else None for name, array in feeds.items()}
-    missing = f"There is no {weights.name} beside the model, so its weights are taken as zeros."
+    missing = f"The model has no {loaded.path.stem}.bin beside it, so its weights are zeros."
     return replace(
         job,
-        files=(loaded.path, weights) if weighted else (loaded.path,),
+        files=(loaded.path, weights) if weights else (loaded.path,),
         feeds=feeds,
         options={"inputs": axes, "fp16": target.fp16},
         precision="int8" if quantized else "float16" if target.fp16 else "float32",
-        warnings=() if weighted else (missing,),
+        warnings=() if weights else (missing,),
     )
-
-
-def _declared_shape(layer: Layer) -> tuple[int, ...] | None:
-    channels_to_width = (layer.settings.get(key, "0") for key in ("2", "11", "1", "0"))
-    sizes = [int(size) for size in channels_to_width if size != "0" and size.lstrip("-").isdigit()]
-    return (1, *sizes) if sizes and min(sizes) > 0 else None

@@ -12,9 +12,9 @@ from layerscope._analysis.matching.by_order import assign_paired_kernels
 from layerscope._logs.kinds import classify, is_inserted
 from layerscope._onnx.file import onnx_files
 from layerscope._onnx.stamps import STAMP, remove_stamps, write_stamped_copy
+from layerscope._readers.openvino.network import dtype_name
 from layerscope._records import Graph, Kernel
 from layerscope._request import Loaded
-from layerscope._runtimes.openvino.prepare import parse_dtype
 from layerscope._sessions.job import Job
 from layerscope._sessions.opening import trace_job
 
@@ -31,8 +31,10 @@ def time_kernels(
         with trace_job(job, runs, timeout) as trace:
             rows = trace.events
     timed = tuple(_kernel(row, originals) for row in rows)
-    if graph is None or model is None:
+    if graph is None:
         return timed
+    if model is None:  # an IR file, whose layers keep their names
+        return _assign_to_ops(timed, graph, [row["origins"] for row in rows])
     hints = [_hints(row["origins"], originals) for row in rows]
     ran = graph if model is job.loaded else _readers.read(model)
     found = _assign_to_ops(timed, ran, hints)
@@ -69,7 +71,7 @@ def _kernel(row: Mapping[str, Any], originals: Mapping[str, str]) -> Kernel:
         function=function,
         unit="CPU",
         inserted=is_inserted(row["op"], name) or not any(row["origins"]),
-        dtype=parse_dtype(row["precision"]),
+        dtype=dtype_name(row["precision"]),
         details={"implementation": row["implementation"]},
     )
 

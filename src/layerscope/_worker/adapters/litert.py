@@ -1,4 +1,7 @@
-"""Runs a .tflite file. Option: `numbered`, for a signature of args_0, ... and output_0, ..."""
+"""Runs a .tflite file.
+
+Options: `numbered`, for a signature of args_0, ... and output_0, ...; `operators`, those to trace.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ Interpreter = importlib.import_module(f"{_PACKAGE.__name__}.interpreter").Interp
 
 class Adapter:
     def __init__(self, spec: Spec) -> None:
+        self._spec = spec
         self._threads = spec.threads or host.usable_cores()
         self._interpreter = interpreter = Interpreter(spec.files[0], num_threads=self._threads)
         self._inputs, self._outputs = _ports(interpreter, bool(spec.options.get("numbered")))
@@ -44,6 +48,19 @@ class Adapter:
             names = [f"output_{index}" for index in range(len(names))]
         tensors = (self._interpreter.get_tensor(port["index"]) for port in self._outputs)
         return dict(zip(names, tensors))
+
+    def trace(self, runs: int) -> list[Json]:
+        if _OLD:  # it lacks the schema, with which an operator is taken out of the model
+            return []
+        from .litert_operators import time_operators
+
+        spec = self._spec
+        pairs = zip(self._inputs, spec.feeds.values())
+        feeds = {port["index"]: array.astype(port["dtype"]) for port, array in pairs}
+        return time_operators(spec.files[0], feeds, spec.options["operators"], runs, self._start)
+
+    def _start(self, content: bytes) -> Any:
+        return Interpreter(model_content=content, num_threads=self._threads)
 
     def facts(self) -> Json:
         return {"threads": self._threads, "environment": {"litert": _PACKAGE.__version__}}
