@@ -70,7 +70,7 @@ def test_a_mish_of_three_kernels_is_one_layer_and_advised_by_target(runtime, uni
     times = {"Conv": 300, "ReorderOutput": 50, "Softplus": 500, "Tanh": 100, "Mul": 50}
     (finding,) = found_in(runtime, *(kernel(op, us, unit=unit) for op, us in times.items()))
     assert "650 µs (65.0% of the time) in 1 layer." in finding.message
-    assert (finding.kernels, finding.max_saving_us) == ((2, 3, 4), 700)
+    assert (finding.kernels, finding.max_saving_us) == ((2, 3, 4), 650)
     assert finding.command.endswith(flags)
 
 
@@ -190,17 +190,63 @@ def test_a_noisy_machine_makes_no_outliers(samples, count):
     )
 
 
-@pytest.mark.parametrize("latency", [500.0, 1000.0, 3000.0])
-def test_a_saving_holds_for_the_latency_without_profiling(latency):
+@pytest.mark.parametrize(("latency", "saving"), [(500.0, 300), (1000.0, 600), (3000.0, 600)])
+def test_a_saving_is_no_more_than_the_kernels_took(latency, saving):
     timing = {"samples_us": (latency,), "latency_us": Latency.of([latency])}
     (finding,) = found_in("torch", kernel("Conv", 400), kernel("Mish", 600), **timing)
-    assert 0.6 * latency <= finding.max_saving_us <= latency
+    assert finding.max_saving_us == saving
 
 
-def test_a_saving_grows_with_a_latency_that_a_log_timed_apart():
-    timing = {"reported_total_us": 1000.0, "latency_us": Latency(median=2000.0)}
-    (finding,) = found_in("openvino", kernel("Conv", 400), kernel("Mish", 600), **timing)
-    assert (finding.max_saving_us, finding.max_speedup) == (1200, 2.5)
+def test_a_busy_run_gets_no_verdict_and_no_outlier():
+    kernels = [kernel("Conv", us, macs=1000) for us in (100, 900, 100)]
+    bound = Roofline("cpu", "float32", 1e9, None, "", min_latency_us=500, distance=2.2)
+    for noisy, answer, outliers in ((False, "yes", 1), (True, "unknown", 0)):
+        run = Run("net", "torch", kernels=tuple(kernels), roofline=bound, noisy=noisy)
+        assert judge_run(run, []).answer == answer
+        assert len(found_in("torch", *kernels, noisy=noisy)) == outliers
+
+
+@pytest.mark.parametrize(("copying", "count"), [(290, 1), (270, 0)])
+def test_the_top_operator_is_reported_if_it_only_copies(copying, count):
+    others = [kernel(op, us) for op, us in (("Conv", 280), ("MatMul", 240), ("Add", 200))]
+    found = found_in("mnn", *others, *[kernel("Transpose", copying / 2)] * 2)
+    assert [finding.rule for finding in found] == ["copy-overhead"] * count
+
+
+def test_an_unknown_rate_promises_no_speedup(of_rows):
+    report = of_rows(conv_row(900), row("Add", 100), dtype="FLOAT16", chip="rk3566")
+    (finding,) = report.findings
+    assert (finding.max_speedup, report.runs[0].verdict.answer) == (None, "unknown")
+    assert "the gain is not known" in finding.message
+    assert finding.command.startswith("layerscope export MODEL --runtime rknn --int8")
+
+
+def test_a_bound_from_the_bandwidth_alone_says_so(detector):
+    assert "No compute rate is known" in str(layerscope.summary(detector, chip="raspberry-pi-5"))
+
+
+def test_the_first_toolkit_gets_advice_but_no_command_that_would_fail(detector):
+    finding = layerscope.summary(detector, chip="rk1808").findings[0]
+    assert "do_quantization=True" in finding.advice and finding.command is None
+
+
+def test_box_decoding_is_cut_off_at_the_last_convolutions(tmp_path):
+    net = Net([1, 32, 8, 8])
+    first = net.conv("x", 32, 32, name="small")
+    heads = [net.conv(first, 32, 32, name="boxes"), net.conv(first, 32, 32, name="scores")]
+    boxes = net.conv(net.node("Softmax", heads[0], axis=1), 32, 32)  # as in YOLOv8
+    for op in ("Add", "Mul", "Sub"):
+        boxes = net.node(op, boxes, net.constant(np.float32(2)))
+    net.node("Concat", boxes, net.node("Sigmoid", heads[1]), axis=1)
+    report = layerscope.summary(net.save(tmp_path / "net.onnx"), chip="rk3588", precision="int8")
+    assert rules(report) == ["post-processing"]
+    assert report.findings[0].command.endswith("--outputs boxes.out,scores.out")
+
+
+@pytest.mark.parametrize(("after", "effect"), [([], "exact"), ([conv_row(300)], "depends")])
+def test_only_cpu_operators_at_the_end_can_be_cut_off(of_rows, after, effect):
+    (finding,) = of_rows(conv_row(300), row("Softmax", 400, unit="CPU"), *after).findings
+    assert (finding.effect, "--outputs" in (finding.command or "")) == (effect, not after)
 
 
 OPS = "Conv Mish Softplus Tanh Mul MaxPool Concat Slice BatchNorm Reshape NMS ReorderInput ?"
@@ -276,5 +322,5 @@ def test_a_torch_module_shows_the_same_patterns():
 def test_a_saving_does_not_beat_the_fastest_possible_time():
     bound = Roofline("cpu", "float32", 1e9, None, "", min_latency_us=100, limit="compute")
     measured = {"latency_us": Latency(median=900), "samples_us": (900,), "roofline": bound}
-    (finding,) = found_in("onnxruntime", kernel("Conv", 120), kernel("Mish", 880), **measured)
+    (finding,) = found_in("onnxruntime", kernel("Conv", 20), kernel("Mish", 880), **measured)
     assert (finding.max_saving_us, finding.max_speedup) == (800, 9)

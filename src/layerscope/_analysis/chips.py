@@ -26,6 +26,7 @@ class Chip(NamedTuple):
     """A chip's peak rates, for all `cores` together. One multiply-accumulate is two operations.
 
     `align` holds the multiples of input and output channels that a precision computes in.
+    `runtime` names the runtime or the vendor's tool that models for the chip are built with.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Chip(NamedTuple):
     cores: int = 1
     aliases: tuple[str, ...] = ()
     measured: bool = False
+    runtime: str = ""
 
 
 def as_precision(dtype: str | None) -> str | None:
@@ -129,6 +131,7 @@ _FIELDS: Mapping[str, tuple[Callable[[object], bool], str]] = {
     "align": (_by_precision(_is_pair), "two whole numbers for each precision"),
     "cores": (_is_count, "a whole number"),
     "source": (lambda value: isinstance(value, str), "text"),
+    "runtime": (lambda value: isinstance(value, str), "text"),
     "aliases": (lambda v: isinstance(v, list) and all(isinstance(a, str) for a in v), "names"),
 }
 
@@ -151,4 +154,5 @@ def _parse_chip(name: str, entry: object, file: Path) -> Chip:
         {_SPELLINGS[key.strip().lower()]: tuple(pair) for key, pair in align.items()},
         entry.get("cores", 1),
         tuple(entry.get("aliases", ())),
+        runtime=entry.get("runtime", ""),
     )

@@ -1,10 +1,10 @@
 """Finds the subgraphs that findings are about, as indices in `Graph.ops`."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from layerscope._analysis.adjacency import Adjacency, activation_inputs
-from layerscope._records import Op
+from layerscope._records import CONTRACTIONS, Op, Tensor
 
 LARGE_POOL = 7
 _SLICES = ("slice", "gather", "getitem")
@@ -86,8 +86,8 @@ def window_size(op: Op) -> int:
     return int(max(op.attrs["kernel"]))
 
 
-def find_focus_layers(graph: Adjacency) -> Iterator[tuple[list[int], int]]:
-    """Yield four strided slices of a tensor and their concat, and the convolution after them."""
+def find_focus_layers(graph: Adjacency) -> Iterator[int]:
+    """Yield four strided slices of a tensor and their concat, if a convolution follows them."""
     for index, op in enumerate(graph.ops):
         if _short_name(op) not in ("concat", "cat") or len(activation_inputs(op)) != 4:
             continue
@@ -99,7 +99,7 @@ def find_focus_layers(graph: Adjacency) -> Iterator[tuple[list[int], int]]:
         before, after = graph.ops[slices[0]].inputs[0].shape, op.outputs[0].shape
         halved = before and after and len(after) == 4 and before[2] == 2 * after[2]
         if halved and graph.ops[consumers[0]].kind == "convolution":
-            yield [*slices, index], consumers[0]
+            yield from (*slices, index)
 
 
 def _trace_slices(name: str, graph: Adjacency) -> tuple[list[int], str]:
@@ -111,3 +111,36 @@ def _trace_slices(name: str, graph: Adjacency) -> tuple[list[int], str]:
         indices.append(index)
         name = activation_inputs(op)[0]
     return indices, name
+
+
+def find_decoding(graph: Adjacency) -> set[int]:
+    """Find the operators that follow the last contractions, such as a detector's box decoding.
+
+    A convolution of a softmax belongs to them: YOLOv8 computes its distances so.
+    """
+    decoding: set[int] = set()
+    for index, op in reversed(list(enumerate(graph.ops))):
+        learnt = op.kind in CONTRACTIONS and not _reads_softmax(graph, index)
+        if activation_inputs(op) and not learnt and decoding.issuperset(graph.successors(index)):
+            decoding.add(index)
+    return decoding
+
+
+def _reads_softmax(graph: Adjacency, index: int) -> bool:
+    before = graph.predecessors(index)
+    while len(before) == 1 and graph.ops[before[0]].kind in ("copy", "view"):
+        before = graph.predecessors(before[0])
+    return graph.ops[index].kind == "convolution" and any(
+        graph.ops[i].kind == "softmax" for i in before
+    )
+
+
+def find_cut(graph: Adjacency, removed: Set[int]) -> list[Tensor]:
+    """Find the outputs that a model has without the `removed` operators, which end it."""
+    return [
+        tensor
+        for index, op in enumerate(graph.ops)
+        for tensor in op.outputs
+        if index not in removed and tensor.role == "activation"
+        if tensor.name in graph.outputs or removed & {*graph.consumers.get(tensor.name, ())}
+    ]

@@ -6,15 +6,14 @@ from math import fsum
 from layerscope._analysis.kernels import numeric_detail
 from layerscope._analysis.roofline import whole_us
 from layerscope._base import units as units
-from layerscope._records import CONTRACTIONS, Finding, Kind, Roofline, Run
-from layerscope._records.normality import Answer, Verdict
+from layerscope._records import CONTRACTIONS, Answer, Finding, Kind, Roofline, Run, Verdict
 
 NEAR = 5
 """Up to this many times the fastest possible time is normal."""
 FAR = 20
 LARGE_SAVING = 0.5
 """A run is not normal if the layers that the findings name take more than this share."""
-_NO_FAULTS = ("wrong-precision", "slow-outlier", "memory-bound")
+_NO_FAULTS = ("wrong-precision", "slow-outlier", "memory-bound", "int8", "conv1d-2d", "merge-convs")
 """Their layers are the model's own work, however they are run."""
 
 
@@ -27,6 +26,11 @@ def _answer(run: Run, findings: Sequence[Finding]) -> tuple[Answer, str]:
     roofline, whole = run.roofline, whole_us(run)
     if not whole:
         return "unknown", "Can't tell: there is no time for the whole model."
+    if run.noisy:
+        return (
+            "unknown",
+            "Can't tell: the machine was busy or noisy. Measure again when it is idle.",
+        )
     blamed = {n for finding in findings if finding.rule not in _NO_FAULTS for n in finding.kernels}
     lost = fsum(run.kernels[n].time_us or 0 for n in blamed if n < len(run.kernels))
     faulty = not run.partial and lost > LARGE_SAVING * (run.kernel_sum_us or 0)
@@ -94,7 +98,7 @@ def _outlook(run: Run, findings: Sequence[Finding]) -> str:
         return _without_findings(run)
     first, whole = findings[0], whole_us(run)
     if first.rule == "wrong-precision":
-        return "The chip is faster in int8, so quantising is the first thing to try."
+        return "The chip is built for int8, so quantising is the first thing to try."
     savings = [finding.max_saving_us for finding in findings if finding.max_saving_us]
     if not whole or len(savings) < len(findings) or sum(savings) >= LARGE_SAVING * whole:
         return "See what to change, below."

@@ -2,14 +2,14 @@
 
 import os
 import re
-import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from layerscope._analysis.chips import Chip, as_precision, find_chip, lookup_chip, parse_precision
 from layerscope._analysis.findings import RunContext, collect_findings
-from layerscope._analysis.findings.context import OPTIMIZE
+from layerscope._analysis.findings.commands import Commands
+from layerscope._analysis.findings.context import RewriteMatch
 from layerscope._analysis.kernels import (
     add_logged_costs,
     kernels_from_graph,
@@ -24,6 +24,7 @@ from layerscope._analysis.roofline import (
     count_work,
     raise_peaks_to_run,
 )
+from layerscope._analysis.verdict import judge_run
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
@@ -55,12 +56,13 @@ def add_findings(
     precision: str | None = None,
     macs: int | None = None,
     target: Target | None = None,
+    rewrites: Sequence[RewriteMatch] = (),
 ) -> AnyReport:
     """Add rooflines, findings and verdicts to a report. `graph` is that of its first model.
 
     `macs` stands in for a graph. `target` is where the runs were made, for measuring its peaks.
     """
-    precision, optimize = parse_precision(precision), _optimize_command(loaded)
+    precision, commands = parse_precision(precision), _commands(loaded, target)
     logged = report.command == "explain"
     runs: list[Run] = []
     found: list[Finding] = []
@@ -87,13 +89,15 @@ def add_findings(
         else:
             run, peaks = _add_measured_roofline(run, target, work), None
         matched = own if any(kernel.operators for kernel in run.kernels) else None
-        findings = collect_findings(RunContext(run, traits, index, matched, peaks, optimize))
-        runs.append(run)
+        findings = collect_findings(
+            RunContext(run, traits, index, matched, peaks, commands, rewrites)
+        )
+        runs.append(replace(run, verdict=judge_run(run, findings)))
         found += findings
     report = replace(report, runs=tuple(runs), findings=tuple(found))
     unused = chip and not any(run.roofline and run.roofline.chip == chip.name for run in runs)
     if chip and graph and unused and not logged:
-        report = _add_untimed_findings(report, graph, chip, precision, optimize)
+        report = _add_untimed_findings(report, graph, chip, precision, commands)
     return report
 
 
@@ -170,7 +174,7 @@ def _add_measured_roofline(run: Run, target: Target | None, work: Work) -> Run:
 
 
 def _add_untimed_findings(
-    report: AnyReport, graph: Graph, chip: Chip, precision: str | None, optimize: str | None
+    report: AnyReport, graph: Graph, chip: Chip, precision: str | None, commands: Commands | None
 ) -> AnyReport:
     """Add the bound and the findings of a model that has not run on the chip."""
     chosen, notes = _rate_precision(chip, precision or weights_precision(graph))
@@ -181,23 +185,38 @@ def _add_untimed_findings(
     roofline = _listed_roofline(chip, chosen, count_work(graph), notes)
     kernels = mark_activations(kernels_from_graph(graph), graph)
     run = Run(graph.name, "", precision=chosen, kernels=kernels, roofline=roofline)
-    found = collect_findings(RunContext(run, Traits(), None, graph, chip, optimize))
+    found = collect_findings(
+        RunContext(run, find_traits(chip.runtime), None, graph, chip, commands)
+    )
     return replace(report, roofline=roofline, findings=(*report.findings, *found))
 
 
-def _optimize_command(loaded: Loaded | None) -> str | None:
-    """The `optimize` command for the user's model and flags, or None if it can't take them."""
-    if not loaded:
-        return OPTIMIZE
-    if loaded.format not in RUNTIMES["onnxruntime"].formats:
+def _commands(loaded: Loaded | None, target: Target | None) -> Commands | None:
+    """The commands for the user's model and target, or None if they can't take that model."""
+    if loaded and not any({"onnx", loaded.format} <= {*r.formats} for r in RUNTIMES.values()):
         return None
-    source = loaded.source
-    if not isinstance(source.model, str | os.PathLike):
-        return OPTIMIZE
-    model = os.fspath(source.model)
+    if not (loaded and isinstance(loaded.source.model, str | os.PathLike)):
+        return Commands()
+    model = os.fspath(loaded.source.model)
     stem = re.sub(r"\.\w+$", "", re.split(r"[:/\\]", model.rstrip("/\\"))[-1]) or "model"
-    words = ["layerscope", "optimize", model, *_model_flags(source), "-o", f"{stem}.opt.onnx"]
-    return shlex.join(words)
+    return Commands((model, *_model_flags(loaded.source)), stem, tuple(_target_flags(target)))
+
+
+def _target_flags(target: Target | None) -> Iterator[str]:
+    """The flags with which `optimize` times its candidates where the model was profiled."""
+    if target is None or "onnx" not in (runtime := RUNTIMES[target.runtime]).formats:
+        return
+    flags = {
+        "--runtime": None if "onnx" in runtime.native_formats else target.runtime,
+        "--device": None if target.device == "cpu" else target.device,
+        "--threads": target.threads,
+        "--cores": target.cores,
+        "--runner": target.runner,
+        "--python": target.python,
+        "--chip": target.chip if runtime.toolkit else None,
+    }
+    for flag, value in flags.items():
+        yield from (flag, str(value)) if value else ()
 
 
 def _model_flags(source: Source) -> Iterator[str]:

@@ -5,7 +5,15 @@ A rule takes a RunContext and yields what `make_finding` builds. docs/findings.m
 
 from collections.abc import Callable, Iterator, Sequence
 
-from layerscope._analysis.findings import activations, placement, precision, sizes, structure
+from layerscope._analysis.findings import (
+    activations,
+    decoding,
+    placement,
+    precision,
+    rewrites,
+    sizes,
+    structure,
+)
 from layerscope._analysis.findings.context import RunContext
 from layerscope._records import Finding
 
@@ -18,13 +26,14 @@ RULES: Sequence[Callable[[RunContext], Iterator[Finding]]] = (
     activations.costly_activation,
     activations.fused_activation,
     placement.copy_overhead,
-    placement.post_processing,
+    decoding.post_processing,
     structure.large_pools,
     structure.focus_layer,
     structure.unfused_batchnorm,
     sizes.misaligned_channels,
     sizes.memory_bound,
     sizes.slow_outlier,
+    precision.int8_on_cpu,
 )
 """In the order of their usual weight, which ranks the findings whose saving is not known."""
 
@@ -32,4 +41,5 @@ RULES: Sequence[Callable[[RunContext], Iterator[Finding]]] = (
 def collect_findings(context: RunContext) -> list[Finding]:
     """Apply every rule. The finding that could save most comes first."""
     found = [finding for rule in RULES for finding in rule(context)]
+    found += list(rewrites.matching_rewrites(context, found))
     return sorted(found, key=lambda finding: -(finding.max_saving_us or 0))

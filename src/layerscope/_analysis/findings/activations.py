@@ -55,7 +55,7 @@ def _spelling(kernel: Kernel) -> str:
 def _activation_finding(
     context: RunContext, function: str, indices: list[int], message: str
 ) -> Finding:
-    saving = context.time(context.with_conversions(indices))
+    saving = context.time(indices)
     if function == "mish" and context.traits.slow_softplus and context.unit == "CPU":
         return context.make_finding(
             "costly-activation",
@@ -66,7 +66,7 @@ def _activation_finding(
             effect="rounding",
             source="an identity: with p = sigmoid(x) and u = p(2 - p), Mish is x u / (2 - u)",
             saving_us=saving,
-            flags="--apply mish-sigmoid",
+            flags=("--apply", "mish-sigmoid"),
         )
     if function == "sigmoid":
         return context.make_finding(
@@ -77,7 +77,7 @@ def _activation_finding(
             "use Hardsigmoid. Then retrain the model.",
             effect="retrain",
             source=OWN_RULE,
-            saving_us=saving + context.time(context.select(lambda k: k.kind == "elementwise")),
+            saving_us=saving,
         )
     merges = "" if context.traits.eager else ", which merges into the layer before it"
     rockchip = context.traits.rockchip_npu or not context.timed
@@ -86,11 +86,11 @@ def _activation_finding(
         indices,
         message=message,
         advice=f"Replace {_COSTLY[function][0]} with ReLU{merges}, and retrain the model."
-        + (_TRY_FIRST if function in _REPLACEABLE and context.optimize else ""),
+        + (_TRY_FIRST if function in _REPLACEABLE and context.commands else ""),
         effect="retrain",
         source=_ROCKCHIP.get(function, OWN_RULE) if rockchip else OWN_RULE,
         saving_us=saving,
-        flags=f"--replace {function}=relu" if function in _REPLACEABLE else None,
+        flags=("--replace", f"{function}=relu") if function in _REPLACEABLE else None,
     )
 
 
@@ -116,5 +116,5 @@ def fused_activation(context: RunContext) -> Iterator[Finding]:
                 effect="retrain",
                 source=_ZOO,
                 saving_us=None,
-                flags=f"--replace {function}=relu",
+                flags=("--replace", f"{function}=relu"),
             )

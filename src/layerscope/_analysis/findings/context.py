@@ -4,21 +4,33 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from math import fsum
+from typing import NamedTuple
 
 from layerscope._analysis.adjacency import Adjacency
 from layerscope._analysis.chips import Chip, as_precision
+from layerscope._analysis.findings.commands import Commands
 from layerscope._analysis.roofline import whole_us
 from layerscope._base import units as units
 from layerscope._records import Effect, Finding, Graph, Kernel, Op, Run, Traits
 
-OPTIMIZE = "layerscope optimize MODEL -o OUT.onnx"
 OWN_RULE = "this run's own times"
 MOST_NAMES = 3
-KNOCK_ON = 0.3
-"""The kernels that stay speed up too, as their data stays in cache. A measured run's saving allows
-for that with this share of itself, or of the time that could still go if that is less."""
-OTHER_RUN = 1.05
-"""A log's latency that is this far above its rows' total is of slower runs, which save more."""
+
+
+class RewriteMatch(NamedTuple):
+    """A rewrite of `optimize` that matches the model `places` times, and changes these `nodes`.
+
+    One that `fuses` gains nothing if the runtime already runs each place as one kernel. One that
+    is `optional` needs a newer opset or operators of one runtime, so only `flags` make it.
+    """
+
+    name: str
+    advice: str
+    flags: tuple[str, ...]
+    nodes: frozenset[str]
+    places: int
+    fuses: bool = False
+    optional: bool = False
 
 
 class RunContext:
@@ -26,8 +38,8 @@ class RunContext:
 
     Rules refer to kernels by their indices in `kernels`. If a log has only totals by operator
     type, each total stands for a kernel and `ordered` is False. `graph` is given only if the
-    kernels are matched to it. `run_index` is the run's index in the report, and `optimize` is
-    the start of the command that applies a change, if there is one.
+    kernels are matched to it. `run_index` is the run's index in the report, and `commands` is
+    None for a model that `optimize` and `export` can't take.
     """
 
     def __init__(
@@ -37,10 +49,11 @@ class RunContext:
         run_index: int | None = None,
         graph: Graph | None = None,
         chip: Chip | None = None,
-        optimize: str | None = OPTIMIZE,
+        commands: Commands | None = Commands(),  # noqa: B008 (a tuple)
+        rewrites: Sequence[RewriteMatch] = (),
     ) -> None:
         self.run, self.run_index, self.graph, self.chip = run, run_index, graph, chip
-        self.traits, self.optimize = traits, optimize
+        self.traits, self.commands, self.rewrites = traits, commands, rewrites
         self.ordered = not run.op_totals or (bool(run.kernels) and not run.partial)
         self.partial = run.partial and self.ordered
         self.kernels = run.kernels if self.ordered else _kernels_from_totals(run)
@@ -125,7 +138,7 @@ class RunContext:
     def describe_types(self, indices: Iterable[int]) -> str:
         """The operator types, the costliest first."""
         ranked = sorted(indices, key=lambda index: -(self.kernels[index].time_us or 0))
-        found = list(dict.fromkeys(_type_name(self.kernels[index]) for index in ranked))
+        found = list(dict.fromkeys(type_name(self.kernels[index]) for index in ranked))
         return ", ".join(found[:MOST_NAMES]) + (" and others" if len(found) > MOST_NAMES else "")
 
     def with_conversions(self, indices: Iterable[int]) -> set[int]:
@@ -151,19 +164,16 @@ class RunContext:
         effect: Effect,
         source: str,
         saving_us: float | None,
-        flags: str | None = None,
+        flags: Sequence[str] | None = None,
     ) -> Finding:
-        """Build a finding. `saving_us` is the most that it can save, and `flags` apply it."""
-        saving = self._of_whole(saving_us, len(self.with_conversions(indices)))
+        """Build a finding that saves `saving_us` at most. `optimize` applies it with `flags`."""
+        saving = self._limit_saving(saving_us, same_precision=effect != "calibrate")
         whole = self.whole_us or 0
         layers = (self.kernels[index].layers[:1] for index in indices)
         for own in self.traits.advice:
             if own.rule == rule and self.is_mostly(indices, own.operators):
-                advice, effect, source = (
-                    own.text or advice,
-                    own.effect or effect,
-                    own.source or source,
-                )
+                advice, source = own.text or advice, own.source or source
+                effect = own.effect or effect
                 break
         return Finding(
             rule,
@@ -173,36 +183,24 @@ class RunContext:
             effect,
             source,
             max_speedup=whole / (whole - saving) if saving and saving < whole else None,
-            command=None if flags is None else self.optimize and f"{self.optimize} {flags}".strip(),
+            command=self.commands.optimize(*flags) if self.commands and flags is not None else None,
             layers=tuple(dict.fromkeys(path for first in layers for path in first)),
             run=self.run_index,
             kernels=tuple(indices) if self.ordered and self.run_index is not None else (),
         )
 
-    @property
-    def _room_us(self) -> float:
-        """The time that is not needed for the model's products at the device's peak rate."""
-        roofline = self.run.roofline
-        needed = roofline.min_latency_us if roofline and roofline.limit == "compute" else None
-        return (self.whole_us or 0) - (needed or 0)
-
-    def _of_whole(self, saving_us: float | None, kernels: int) -> float | None:
-        """Rows that are missing could hold more, so a partial log bounds nothing.
-
-        A latency measured without profiling may exceed the kernels' sum, by a cost for each
-        kernel or by a slower machine. The larger of these two parts of it may go too.
-        """
+    def _limit_saving(self, saving_us: float | None, same_precision: bool) -> float | None:
+        """Keep a saving within what the run can lose. It is unknown if rows are missing."""
         if not saving_us or self.partial:
             return None
         if not self.whole_us:
             return saving_us
         if self.run.samples_us and self.timed:
-            part = max(saving_us / self.sum_us, kernels / len(self.kernels))
-            saving_us += max(self.whole_us - self.sum_us, 0) * part
-            saving_us += KNOCK_ON * max(min(saving_us, self._room_us - saving_us), 0)
-            saving_us = min(saving_us, self._room_us) if self._room_us > 0 else saving_us
-        elif self.whole_us > OTHER_RUN * (printed := self.run.reported_total_us or self.whole_us):
-            saving_us *= self.whole_us / printed
+            saving_us *= min(self.whole_us / self.sum_us, 1)  # profiling slows the kernels
+            bound = self.run.roofline
+            needed = bound.min_latency_us if bound and bound.limit == "compute" else None
+            if same_precision and needed and needed < self.whole_us:
+                saving_us = min(saving_us, self.whole_us - needed)
         return min(saving_us, self.whole_us)
 
 
@@ -215,7 +213,7 @@ def is_conversion(kernel: Kernel) -> bool:
     return kernel.inserted and not is_boundary(kernel)
 
 
-def _type_name(kernel: Kernel) -> str:
+def type_name(kernel: Kernel) -> str:
     if kernel.op and kernel.op != "unknown":
         return kernel.op
     return "reformat" if kernel.inserted else kernel.function or kernel.kind

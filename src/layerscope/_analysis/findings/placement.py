@@ -1,21 +1,21 @@
 """Work that runs in the wrong place, or that only moves data."""
 
-import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from layerscope._analysis.findings.context import OWN_RULE, RunContext, is_boundary
+from layerscope._analysis.findings.commands import Commands
+from layerscope._analysis.findings.context import OWN_RULE, RunContext, is_boundary, type_name
+from layerscope._analysis.findings.decoding import CUT_OFF, cut_flags, is_decoding, is_detection
 from layerscope._analysis.kernels import find_output_reshapes
 from layerscope._base.units import plural
 from layerscope._records import CONTRACTIONS, Effect, Finding, Kernel
 
 FALLBACK_SHARE = 0.05
 COPY_SHARE = {"NPU": 0.2, "GPU": 0.2, "CPU": 0.35}
-POST_PROCESSING_SHARE = 0.1
 
 _RKNN_COPIES = "RKNN2 SDK guide 5.2.4"
-_DETECTION = re.compile(r"(?i)detection_?(postprocess|output)|non_?max_?suppression|nms\b")
 
 
 def cpu_fallback(context: RunContext) -> Iterator[Finding]:
@@ -23,7 +23,7 @@ def cpu_fallback(context: RunContext) -> Iterator[Finding]:
     if not context.timed:
         working = sorted(set(working) - find_output_reshapes(context.kernels))
     fallen = {index for index in working if _fell_back(context.kernels[index], context)}
-    fallen -= set(context.select(_is_detection))
+    fallen -= set(context.select(is_detection))
     if not fallen or len(fallen) == len(working) or context.traits.portable_kernels:
         return
     indices, affected = sorted(fallen), sorted(context.with_conversions(fallen))
@@ -31,6 +31,7 @@ def cpu_fallback(context: RunContext) -> Iterator[Finding]:
     if not context.is_significant(affected, FALLBACK_SHARE):
         return
     unit = "delegate" if context.unit == "CPU" else context.unit
+    at_end = context.unit == "NPU" and is_decoding(context, indices)
     split = f", which splits its work into {parts} parts" if parts > 1 else ""
     yield context.make_finding(
         "cpu-fallback",
@@ -39,11 +40,14 @@ def cpu_fallback(context: RunContext) -> Iterator[Finding]:
         f"({context.describe_types(indices)}) to "
         f"{'the built-in kernels' if context.unit == 'CPU' else 'the CPU'}{split}"
         f"{context.time_suffix(indices)}.",
-        advice=f"Rewrite that part with operators that the {unit} supports, or move it to the "
+        advice=CUT_OFF
+        if at_end
+        else f"Rewrite that part with operators that the {unit} supports, or move it to the "
         "end of the model, so that the data is transferred only once.",
-        effect="depends",
+        effect="exact" if at_end else "depends",
         source="RKNN2 SDK guide 5.2.2.3" if context.traits.rockchip_npu else OWN_RULE,
-        saving_us=context.time(affected),
+        saving_us=context.time(indices),
+        flags=cut_flags(context, indices) if at_end else None,
     )
 
 
@@ -79,7 +83,7 @@ def portable_kernels(context: RunContext) -> Iterator[Finding]:
         source="ExecuTorch FAQ",
         saving_us=context.time(indices),
     )
-    lower = "layerscope export MODEL --runtime executorch -o OUT.pte"
+    lower = (context.commands or Commands()).export(".pte", "--runtime", context.run.runtime)
     yield finding if delegates else replace(finding, command=lower)
 
 
@@ -87,7 +91,9 @@ def copy_overhead(context: RunContext) -> Iterator[Finding]:
     indices = context.select(
         lambda k: k.kind in ("copy", "view", "quantize") and k.time_us and not is_boundary(k)
     )
-    if not context.timed or not context.is_significant(indices, COPY_SHARE[context.unit]):
+    if not context.timed:
+        return
+    if not (context.is_significant(indices, COPY_SHARE[context.unit]) or _top_type_copies(context)):
         return
     if context.partial and not context.whole_us:  # a few rows of a model say nothing of its shares
         return
@@ -104,6 +110,15 @@ def copy_overhead(context: RunContext) -> Iterator[Finding]:
     )
 
 
+def _top_type_copies(context: RunContext) -> bool:
+    """Whether the operator type with the most time does nothing but copy."""
+    times: dict[tuple[str, bool], float] = defaultdict(float)
+    for kernel in context.kernels:
+        copies = kernel.kind == "copy" and not is_boundary(kernel)
+        times[type_name(kernel), copies] += kernel.time_us or 0
+    return max(times, key=times.__getitem__)[1]
+
+
 def _copy_advice(context: RunContext, indices: Sequence[int]) -> tuple[str, Effect, str]:
     if not context.traits.rockchip_npu:
         advice = (
@@ -116,41 +131,3 @@ def _copy_advice(context: RunContext, indices: Sequence[int]) -> tuple[str, Effe
         return advice, "exact", _RKNN_COPIES
     advice = "Merge runs of them, and split or concatenate less often or at a lower resolution."
     return advice, "depends", _RKNN_COPIES
-
-
-def _is_detection(kernel: Kernel) -> bool:
-    return bool(_DETECTION.search(kernel.op or kernel.name))
-
-
-def post_processing(context: RunContext) -> Iterator[Finding]:
-    indices = context.select(_is_detection) or _find_box_decoding(context)
-    if context.traits.fast_post_processing:
-        return
-    if context.timed and context.is_significant(indices, POST_PROCESSING_SHARE):
-        yield context.make_finding(
-            "post-processing",
-            indices,
-            message=f"Post-processing inside the model ({context.describe_types(indices)}) takes "
-            f"{context.describe_time(indices)}.",
-            advice="Cut it off the graph and do it in the application, where boxes with a low "
-            "score can be dropped before they are decoded. What is left of that work moves there.",
-            effect="exact",
-            source="rknn_model_zoo FAQ" if context.unit == "NPU" else OWN_RULE,
-            saving_us=context.time(context.with_conversions(indices)),
-        )
-
-
-def _find_box_decoding(context: RunContext) -> list[int]:
-    """Find the kernels after an NPU's last convolution that gate, scale and join its results."""
-    contractions = context.select(lambda kernel: kernel.kind in CONTRACTIONS)
-    if context.unit != "NPU" or context.partial or not context.ordered or not contractions:
-        return []
-    tail = [
-        n
-        for n in range(contractions[-1] + 1, len(context.kernels))
-        if not is_boundary(context.kernels[n])
-    ]
-    kinds = [context.kernels[index].kind for index in tail]
-    concatenates = any("concat" in (context.kernels[index].op or "").lower() for index in tail)
-    convolutional = context.kernels[contractions[-1]].kind == "convolution"
-    return tail if convolutional and concatenates and kinds.count("elementwise") >= 3 else []

@@ -1,21 +1,26 @@
 """The precision that a model computes in, against what its chip is built for."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import inf
 
-from layerscope._analysis.findings.context import RunContext
+from layerscope._analysis.findings.context import OWN_RULE, RunContext
 from layerscope._analysis.roofline import rate_text
-from layerscope._records import CONTRACTIONS, DTYPE_BITS, Finding
+from layerscope._records import CONTRACTIONS, DTYPE_BITS, Finding, Kernel
 
 CONTRACTION_SHARE = 0.4
 WORTHWHILE_RATIO = 1.5
 
-_ADVICE = "Quantise it to int8, and check its accuracy afterwards."
-_ON_ROCKCHIP = " layerscope export --runtime rknn --int8 --calibration builds it so for the chip."
+LARGE_SHARE = 0.3
+LARGE_MACS = 3_000_000
+LARGE_MACS_PER_OUTPUT = 96
+"""A smaller layer loses more in converting to and from int8 than it gains."""
+
+_QUANTISE = "Quantise it to int8, and check its accuracy afterwards."
 
 
 def wrong_precision(context: RunContext) -> Iterator[Finding]:
-    """Report floats on a chip built for int8. On a CPU the gain depends on the model."""
+    """Report a float model on an NPU or a GPU that is built for int8."""
     bits = DTYPE_BITS.get(context.precision or "", 0)
     contractions = context.select(lambda k: k.kind in CONTRACTIONS and k.kind != "attention")
     if bits <= 8 or _is_contradicted(context):
@@ -46,16 +51,57 @@ def wrong_precision(context: RunContext) -> Iterator[Finding]:
         if context.timed
         else ""
     )
-    yield context.make_finding(
+    unsure = "" if now and best else " Not all its rates are known, so the gain is not known."
+    finding = context.make_finding(
         "wrong-precision",
         contractions,
-        message=f"The model computes in {context.precision}, {evidence}.{spent}",
-        advice=_ADVICE + _ON_ROCKCHIP * context.traits.rockchip_npu,
+        message=f"The model computes in {context.precision}, {evidence}.{unsure}{spent}",
+        advice=_QUANTISE,
         effect="calibrate",
         source=source,
         saving_us=saving,
-        flags="--int8 --calibration samples.npy --apply int8",  # even if no faster on this CPU
+        flags=("--int8", "--calibration", "samples.npy", "--apply", "int8"),  # even if slower here
     )
+    if context.traits.rockchip_npu:
+        finding = replace(finding, command=_rknn_command(context))
+    yield replace(finding, max_speedup=None) if unsure else finding
+
+
+def _rknn_command(context: RunContext) -> str | None:
+    """The toolkit must quantise the model itself: it gives wrong outputs for our QDQ files."""
+    if not context.commands or any(own.rule == "wrong-precision" for own in context.traits.advice):
+        return None  # an older toolkit, which `export` does not drive
+    chip = context.chip.name if context.chip else "CHIP"
+    flags = ("--runtime", "rknn", "--int8", "--calibration", "samples.npy", "--chip", chip)
+    return context.commands.export(".rknn", *flags)
+
+
+def int8_on_cpu(context: RunContext) -> Iterator[Finding]:
+    """Report large convolutions and matrix multiplications, which int8 usually speeds up."""
+    if not (context.traits.fast_int8 and context.unit == "CPU" and context.precision == "float32"):
+        return
+    indices = context.select(lambda kernel: _is_large(kernel, context))
+    if context.timed and context.commands and context.is_significant(indices, LARGE_SHARE):
+        yield context.make_finding(
+            "int8",
+            indices,
+            message="Large convolutions and matrix multiplications in float32 take "
+            f"{context.describe_time(indices)}{context.count_suffix(indices, 'layer')}.",
+            advice="Quantise them to int8. The command measures which layers gain, and keeps the "
+            "accuracy on your samples within 1%.",
+            effect="calibrate",
+            source=OWN_RULE,
+            saving_us=context.time(indices),
+            flags=("--int8", "--data", "SAMPLES"),
+        )
+
+
+def _is_large(kernel: Kernel, context: RunContext) -> bool:
+    op, macs = context.operator(kernel), kernel.macs or 0
+    if op is None or op.kind not in ("convolution", "matmul") or macs < LARGE_MACS:
+        return False
+    weighted = any(tensor.role != "activation" for tensor in op.inputs[:2])
+    return weighted and macs >= LARGE_MACS_PER_OUTPUT * (op.outputs[0].elements or macs)
 
 
 def _is_contradicted(context: RunContext) -> bool:

@@ -119,6 +119,8 @@ def slow_outlier(context: RunContext) -> Iterator[Finding]:
 def _is_steady(context: RunContext) -> bool:
     """Whether the timing was steady, as a busy machine causes outliers. A log is trusted."""
     run = context.run
+    if run.noisy:
+        return False
     if not (run.samples_us and run.latency_us.median):
         return True
     latency = run.latency_us.median

@@ -41,8 +41,8 @@ def large_pools(context: RunContext) -> Iterator[Finding]:
         + (" On a CPU this may gain nothing, so measure it." if context.unit == "CPU" else ""),
         effect="exact",
         source="ultralytics/yolov5, pull request 4420",
-        saving_us=context.time(context.with_conversions(indices)) - context.time(kept),
-        flags="--apply spp-cascade" if pyramids else None,
+        saving_us=context.time(indices) - context.time(kept),
+        flags=("--apply", "spp-cascade") if pyramids else None,
     )
 
 
@@ -81,11 +81,9 @@ def _may_be_max_pool(kernel: Kernel) -> bool:
 
 def focus_layer(context: RunContext) -> Iterator[Finding]:
     if context.adjacency:
-        found = list(patterns.find_focus_layers(context.adjacency))
-        indices = context.kernels_of(op for operators, _ in found for op in operators)
-        after = context.kernels_of(convolution for _, convolution in found)
+        indices = context.kernels_of(patterns.find_focus_layers(context.adjacency))
     else:
-        indices, after = _focus_in_log(context)
+        indices = _focus_in_log(context)
     if context.is_significant(indices, FOCUS_SHARE[context.unit]) and (
         context.timed or context.unit != "CPU"
     ):
@@ -97,21 +95,21 @@ def focus_layer(context: RunContext) -> Iterator[Finding]:
             advice="Use one stride-2 convolution with twice the kernel (6x6 for 3x3) instead.",
             effect="exact",
             source="ultralytics/yolov5, issue 4825",
-            saving_us=context.time(context.with_conversions([*indices, *after])),
-            flags="--apply focus-conv",
+            saving_us=context.time(indices),
+            flags=("--apply", "focus-conv"),
         )
 
 
-def _focus_in_log(context: RunContext) -> tuple[list[int], list[int]]:
-    """Find the slices and the concat before the first convolution, and that convolution."""
+def _focus_in_log(context: RunContext) -> list[int]:
+    """Find the slices and the concat before the first convolution."""
     first = context.select(lambda kernel: kernel.kind in CONTRACTIONS)[:1]
     if not first or not context.ordered or context.kernels[first[0]].kind != "convolution":
-        return [], []
+        return []
     head = [n for n in range(first[0]) if not is_boundary(context.kernels[n])]
     words = {n: f"{context.kernels[n].op} {context.kernels[n].name}".lower() for n in head}
     slices = [n for n in head if "slice" in words[n] or "crop" in words[n]]
     concats = [n for n in head if "concat" in words[n] and n not in slices]
-    return (sorted(slices + concats), first) if len(slices) >= 4 and len(concats) == 1 else ([], [])
+    return sorted(slices + concats) if len(slices) >= 4 and len(concats) == 1 else []
 
 
 def unfused_batchnorm(context: RunContext) -> Iterator[Finding]:
@@ -129,8 +127,8 @@ def unfused_batchnorm(context: RunContext) -> Iterator[Finding]:
             advice="Fold each one that follows a convolution into its weights.",
             effect="rounding",
             source="ncnn's documentation of ncnnoptimize",
-            saving_us=context.time(context.with_conversions(indices)),
-            flags="" if context.traits.eager else "--apply fold-batchnorm",  # export folds
+            saving_us=context.time(indices),
+            flags=() if context.traits.eager else ("--apply", "fold-batchnorm"),  # export folds
         )
 
 

@@ -6,12 +6,11 @@ from layerscope._analysis.roofline import rate_text, whole_us
 from layerscope._analysis.verdict import judge_run
 from layerscope._base import units as units
 from layerscope._records import Effect, Finding, ReportData, Roofline, Run, run_title
-from layerscope._render.blocks import Block, Facts, Message, optional
+from layerscope._render.blocks import Block, Command, Facts, Message, optional
 from layerscope._render.sections.kernels import exact_time
 
 MOST_LAYERS = 3
 
-MARGIN = "a margin for nearby copies and warmer caches"
 EFFECTS: Mapping[Effect, str] = {
     "exact": "stay the same",
     "rounding": "stay the same, to rounding",
@@ -44,12 +43,12 @@ def _shows_verdict(report: ReportData, run: Run) -> bool:
     if run.error or report.command not in ("explain", "profile", "demo"):
         return False
     bounded = bool(run.roofline and run.roofline.macs)
-    alone = len(report.runs) == 1 and report.command == "explain"
+    alone = len(report.runs) == 1 and report.command == "explain" and not run.generation
     return bool(run.kernels or run.op_totals or bounded or alone)
 
 
 def _verdict_facts(run: Run, findings: list[Finding]) -> Facts:
-    verdict = judge_run(run, findings)
+    verdict = run.verdict or judge_run(run, findings)  # older reports have none
     pairs = _roofline_pairs(run.roofline, whole_us(run)) if run.roofline else []
     return Facts.of(
         "Is this normal?", ("Answer", f"{verdict.message} {verdict.outlook}".strip()), *pairs
@@ -72,8 +71,10 @@ def _fastest(roofline: Roofline, whole: float | None) -> str | None:
         "compute": f"{units.count(roofline.macs)} MACs at the peak rate",
         "memory": "moving the weights, inputs and outputs once",
     }.get(roofline.limit or "", "the peak rates")
+    unknown = roofline.peak_flops_per_s is None
+    caveat = ". No compute rate is known, so the true minimum may be much longer" * unknown
     against = f", against {units.duration(whole)} here" if whole else ""
-    return f"{units.duration(roofline.min_latency_us)} for {reason}{against}"
+    return f"{units.duration(roofline.min_latency_us)} for {reason}{against}{caveat}"
 
 
 def _peaks(roofline: Roofline) -> str | None:
@@ -96,7 +97,7 @@ def _finding_blocks(findings: list[Finding], run: Run | None) -> Iterator[Block]
             ("Saves", _saving(finding, run)),
             ("Outputs", EFFECTS.get(finding.effect, finding.effect)),
             ("Layers", _layers(finding)),
-            ("Command", finding.command),
+            ("Command", Command(finding.command or "")),
             ("Source", finding.source),
         )
 
@@ -105,8 +106,7 @@ def _saving(finding: Finding, run: Run | None) -> str | None:
     if finding.max_saving_us is None:
         return "not known, as rows are missing" if run and run.partial else None
     speedup = optional(lambda ratio: f", a speed-up of {units.rate(ratio)}x", finding.max_speedup)
-    margin = f", with {MARGIN}" if run and run.samples_us else ""
-    return f"at most {exact_time(finding.max_saving_us)}{speedup}{margin}"
+    return f"at most {exact_time(finding.max_saving_us)}{speedup}"
 
 
 def _layers(finding: Finding) -> str:

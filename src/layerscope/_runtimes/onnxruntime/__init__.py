@@ -29,5 +29,5 @@ RUNTIME = Runtime(
         ("GPU", "float32"): "float32",
         ("GPU", "float16"): "float16",
     },
-    traits=Traits(slow_softplus=True),
+    traits=Traits(slow_softplus=True, fast_int8=True),
 )

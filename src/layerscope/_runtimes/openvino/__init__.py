@@ -1,6 +1,7 @@
 """OpenVINO."""
 
 from layerscope._readers.formats import TORCH_FORMATS
+from layerscope._records import Traits
 from layerscope._sessions.job import Runtime, deferred
 
 RUNTIME = Runtime(
@@ -16,4 +17,5 @@ RUNTIME = Runtime(
     write=deferred(__name__, "prepare.write"),
     paired_suffix=".xml",
     peak_probes={("CPU", "bfloat16"): "float32"},  # it lowers the probe as it lowered the model
+    traits=Traits(fast_int8=True),
 )
