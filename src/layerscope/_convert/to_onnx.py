@@ -61,7 +61,7 @@ def _export(loaded: Loaded, path: Path, names: Sequence[str], opset: int | None)
 
     from layerscope._convert import capture
     from layerscope._readers.pytorch import internals, nested
-    from layerscope._readers.pytorch.live import inference
+    from layerscope._readers.pytorch.live import inference, warn_of_state
 
     scripted = isinstance(loaded.module, torch.jit.ScriptModule)
     errors = []
@@ -88,9 +88,10 @@ def _export(loaded: Loaded, path: Path, names: Sequence[str], opset: int | None)
                 errors.append(error)
                 continue
         if dynamo or scripted:
-            return ()
+            return warn_of_state(loaded)
         with capture.flat_call(loaded) as call:
-            return capture.frozen_branches(*call)
+            frozen = capture.frozen_branches(*call)
+        return frozen + warn_of_state(loaded)
     _readers.read(loaded)  # a call that the model itself rejects is bad input, and says so
     raise RunError(
         f"Can't export {loaded.name} to ONNX: {describe(_root_cause(errors[0])).rstrip('.')}. "

@@ -52,9 +52,11 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
         loaded = _use_first_sample(loaded, target.calibration)
     job = runtime.prepare(Job(runtime, loaded, target), folder)
     if FORMATS[loaded.format].reader == "pytorch" and loaded.module is not None:
-        from layerscope._readers.pytorch.live import find_batch
+        from layerscope._readers.pytorch.live import find_batch, warn_of_state
 
-        return replace(job, batch=find_batch(loaded))
+        state = warn_of_state(loaded) if job.converted else ()
+        warnings = tuple(dict.fromkeys(job.warnings + state))
+        return replace(job, batch=find_batch(loaded), warnings=warnings)
     return job
 
 

@@ -8,6 +8,7 @@ from time import perf_counter_ns
 from typing import Callable
 
 Clock = Callable[[], int]
+Step = Callable[[], object]
 
 STEADY = 0.05  # two windows of runs whose medians are this close
 CROWDED = 0.1  # the share of a typical run that may go to waiting for a core
@@ -17,8 +18,14 @@ MAX_WARMUP_US = 3_000_000
 SETTLE_US = 20_000
 
 
-def sample(run: Callable[[], object], count: int, clock: Clock = perf_counter_ns) -> list[float]:
-    """Microseconds for each of `count` runs."""
+def _do_nothing() -> None:
+    pass
+
+
+def sample(
+    run: Step, count: int, clock: Clock = perf_counter_ns, reset: Step = _do_nothing
+) -> list[float]:
+    """Return the microseconds of each of `count` runs. `reset` follows each, and is not timed."""
     times = [0] * count
     collecting = gc.isenabled()
     gc.disable()
@@ -27,6 +34,7 @@ def sample(run: Callable[[], object], count: int, clock: Clock = perf_counter_ns
             start = clock()
             run()
             times[place] = clock() - start
+            reset()
     finally:
         if collecting:
             gc.enable()
@@ -46,11 +54,11 @@ def is_crowded(times_us: list[float], waited_us: float) -> bool:
     return (1 - CROWDED) * median(times_us) > (total - waited_us) / len(times_us)
 
 
-def warm_up(run: Callable[[], object], clock: Clock = perf_counter_ns) -> float:
+def warm_up(run: Step, clock: Clock = perf_counter_ns, reset: Step = _do_nothing) -> float:
     """Run until the time is steady, or for three seconds; return the latest typical time."""
-    previous = spent = sample(run, 1, clock)[0]
+    previous = spent = sample(run, 1, clock, reset)[0]
     while spent < MAX_WARMUP_US:
-        window = _window(run, clock)
+        window = _window(run, clock, reset)
         latest, spent = median(window), spent + max(sum(window), WINDOW_US)
         if abs(latest - previous) <= STEADY * latest and spent >= 2 * WINDOW_US:
             return latest
@@ -58,10 +66,10 @@ def warm_up(run: Callable[[], object], clock: Clock = perf_counter_ns) -> float:
     return previous
 
 
-def _window(run: Callable[[], object], clock: Clock) -> list[float]:
+def _window(run: Step, clock: Clock, reset: Step) -> list[float]:
     times: list[float] = []
     total = 0.0
     while total < WINDOW_US and len(times) < MAX_WINDOW_RUNS:
-        times += sample(run, 1, clock)
+        times += sample(run, 1, clock, reset)
         total += times[-1]
     return times

@@ -56,39 +56,46 @@ class Worker:
             )
         )
         load_us = (perf_counter_ns() - start) / 1000
+        self._reset = getattr(self._adapter, "reset", lambda: None)
         if request["options"].get("untimed"):  # a run may change the inputs or the model's state
             return {"load_us": load_us}
         (self._typical_us,) = timing.sample(self._adapter.run, 1)
         getattr(self._adapter, "after_first_run", lambda: None)()
+        self._reset()
         return {"load_us": load_us, "first_run_us": self._typical_us}
 
     def warm_up(self, count: int | None) -> float:
         """Run `count` times, or until the time is steady. Return that time."""
         self._restore_input()
         if count is None:
-            self._typical_us = timing.warm_up(self._adapter.run)
+            self._typical_us = timing.warm_up(self._adapter.run, reset=self._reset)
         elif count:
-            self._typical_us = median(timing.sample(self._adapter.run, count)[count // 2 :])
+            self._typical_us = median(self._time_runs(count)[count // 2 :])
         return self._typical_us
 
     def sample(self, count: int, settle: bool) -> list[float]:
         """Time runs. With `settle`, untimed runs first refill the caches."""
         self._restore_input()
         if settle:
-            timing.sample(self._adapter.run, timing.count_settling_runs(self._typical_us))
+            self._time_runs(timing.count_settling_runs(self._typical_us))
         before = host.waited_us()
-        times = timing.sample(self._adapter.run, count)
+        times = self._time_runs(count)
         self._waited_us += host.waited_us() - before
         self._times_us += times
         return times
 
+    def _time_runs(self, count: int) -> list[float]:
+        return timing.sample(self._adapter.run, count, reset=self._reset)
+
     def infer(self, feeds: Arrays | None) -> Arrays:
         """Run on `feeds`, or else on the timed input, and return the named outputs."""
         self._has_other_input = feeds is not None
-        if feeds is None or not self._feeds:
-            return self._adapter.infer(self._feeds if feeds is None else feeds)
-        # An export may have dropped an input, and most runtimes take them by their order.
-        return self._adapter.infer({name: feeds[name] for name in self._feeds})
+        if feeds is not None and self._feeds:
+            # An export may have dropped an input, and most runtimes take them by their order.
+            feeds = {name: feeds[name] for name in self._feeds}
+        outputs = self._adapter.infer(self._feeds if feeds is None else feeds)
+        self._reset()
+        return outputs
 
     def _restore_input(self) -> None:
         """Put the timed input back, as some runtimes keep the latest input for the next run."""
@@ -110,6 +117,7 @@ class Worker:
         return {"peak_memory_bytes": host.peak_memory_bytes(), **facts}
 
     def close(self) -> None:
+        vars(self).pop("_reset", None)
         getattr(vars(self).pop("_adapter", None), "close", lambda: None)()
 
 

@@ -275,3 +275,21 @@ def test_the_command_line_builds_and_times_a_class(cli):
     )
     assert done.returncode == 0, done.stderr
     assert '"macs": 16229888' in done.stdout and '"runtime": "paddle"' in done.stdout
+
+
+def test_every_timed_run_starts_from_the_same_state():
+    class Decoder(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.cache = [paddle.ones([1, 4])]
+            self.register_buffer("steps", paddle.zeros([1]))
+
+        def forward(self, x):
+            self.cache.append(x)
+            self.steps.add_(paddle.ones([1]))
+            assert len(self.cache) <= 3 and self.steps.item() <= 2
+            return x @ paddle.concat(self.cache).T
+
+    report = layerscope.profile(Decoder(), (2, 4), threads=1, warmup=2, runs=5)
+    assert (report.runs[0].error, report.totals.macs) == (None, 2 * 3 * 4)
+    assert "changes cache, steps" in " ".join(report.runs[0].notes)

@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 
 from layerscope._base.errors import LayerscopeError
+from layerscope._base.lock import model_lock
 from layerscope._base.silence import silence
 
 
@@ -22,6 +23,7 @@ def evaluating(layer: paddle.nn.Layer, *, train: bool = False) -> Iterator[None]
             "Call paddle.disable_static() first, or give a saved inference model."
         )
     with ExitStack() as stack:
+        stack.enter_context(model_lock)
         stack.enter_context(silence())
         stack.callback(paddle.set_rng_state, paddle.get_rng_state())
         translator = paddle.jit.dy2static.program_translator.ProgramTranslator()

@@ -13,6 +13,7 @@ from torch import nn
 
 from layerscope._base.errors import LayerscopeError, install_command
 from layerscope._records import Shape
+from layerscope._worker.torch_call import script_attributes
 
 try:
     from torch.utils._python_dispatch import (
@@ -204,12 +205,6 @@ def disable_fusion() -> Iterator[None]:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
-
-
-def script_attributes(module: nn.Module) -> dict[str, object]:
-    """Return the attributes that a TorchScript module keeps in C++, except its children."""
-    pairs = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]
-    return {name: value for name, value in pairs if not isinstance(value, torch._C.ScriptModule)}
 
 
 def set_script_attribute(module: nn.Module, name: str, value: object) -> None:

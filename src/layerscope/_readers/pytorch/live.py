@@ -1,7 +1,7 @@
 """A loaded PyTorch model as something to run: its call, batch and precision."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -9,9 +9,17 @@ import torch
 from layerscope._base.silence import silence
 from layerscope._readers.pytorch import nested
 from layerscope._readers.pytorch.calls import ModelCall
-from layerscope._readers.pytorch.state import preserve_state
+from layerscope._readers.pytorch.state import preserve_state, reseed
 from layerscope._records import main_precision
 from layerscope._request import Array, Loaded
+from layerscope._worker.model_state import list_names
+from layerscope._worker.torch_call import RepeatableCall
+
+_STATE_IS_LOST = (
+    "The model keeps state between calls ({}). A converted model may lose it, as an ONNX file "
+    "always does, and then only the first call gives the same result. Make the state an input "
+    "and an output of forward."
+)
 
 
 @contextmanager
@@ -26,7 +34,28 @@ def inference(
 
     args, kwargs = nested.map_tensors(copy, (loaded.args, dict(loaded.kwargs)))
     with silence(), preserve_state(loaded.module, copy_values=copy_values):
-        yield loaded.module, args, kwargs
+        restore_inputs = nested.snapshot_containers([*args, *kwargs.values()])
+        reseed()  # as for counting, so that random lengths are the counted ones
+        try:
+            yield loaded.module, args, kwargs
+        finally:
+            restore_inputs()
+
+
+def warn_of_state(loaded: Loaded) -> tuple[str, ...]:
+    """Return a warning for a conversion, if the model carries state from one call to the next."""
+
+    def change(tensor: torch.Tensor) -> torch.Tensor:
+        """Make new values, in case the state already holds those of this very input."""
+        return tensor.roll(1) * 0.5 if tensor.is_floating_point() and tensor.dim() else tensor
+
+    with suppress(Exception), inference(loaded) as (module, *call):  # the converter names errors
+        repeated = RepeatableCall(module, *nested.map_tensors(change, call))
+        repeated.run()
+        repeated.reset()
+        if names := [name for name in repeated.state.names if name != "input"]:
+            return (_STATE_IS_LOST.format(list_names(names)),)
+    return ()
 
 
 def with_values(call: Sequence[object], arrays: Sequence[Array]) -> ModelCall:

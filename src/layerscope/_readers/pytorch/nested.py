@@ -8,7 +8,11 @@ from operator import is_
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+
+from layerscope._request import Array
+from layerscope._worker.model_state import MAX_COPIED_VALUES
 
 _MAX_DEPTH = 12
 _RESTORED_DEPTH = 4
@@ -88,6 +92,7 @@ def snapshot_containers(values: Sequence[Any]) -> Callable[[], None]:
     They are refilled and not replaced, because others refer to them, such as a hook's handle.
     """
     empty: list[Any] = []
+    arrays: list[tuple[Array, Array]] = []
     filled: dict[int, tuple[Any, Any]] = {}
     for _ in range(_RESTORED_DEPTH):
         found = [
@@ -95,6 +100,7 @@ def snapshot_containers(values: Sequence[Any]) -> Callable[[], None]:
             for v in values
             if type(v) not in _ATOMS
         ]
+        arrays += [(v, v.copy()) for v in values if type(v) is np.ndarray and _can_copy(v)]
         empty += [container for container in found if not container and container is not None]
         fresh = {id(c): (c, c.copy()) for c in found if c and id(c) not in filled}
         filled |= fresh
@@ -106,6 +112,8 @@ def snapshot_containers(values: Sequence[Any]) -> Callable[[], None]:
         ]
 
     def restore() -> None:
+        for array, content in arrays:
+            np.copyto(array, content)
         for container in filter(None, empty):
             container.clear()
         for container, content in filled.values():
@@ -114,6 +122,10 @@ def snapshot_containers(values: Sequence[Any]) -> Callable[[], None]:
                 (container.update if hasattr(container, "update") else container.extend)(content)
 
     return restore
+
+
+def _can_copy(array: Array) -> bool:
+    return array.flags.writeable and array.size <= MAX_COPIED_VALUES
 
 
 def _user_attributes(value: object) -> Any:

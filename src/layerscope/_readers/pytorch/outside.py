@@ -44,7 +44,7 @@ def find_outside_writes(ops: Sequence[Op], outputs: Sequence[Tensor]) -> Iterato
     read = {tensor.base or tensor.name for tensor in outputs}
     for op in ops:
         if op.kind == "view":
-            if "empty" in op.op and op.outputs and op.outputs[0].elements:
+            if "empty" in op.op and op.outputs and _holds_floats(op.outputs[0]):
                 unwritten[op.outputs[0].name] = op
         elif unwritten and not op.op.endswith("_like") and ".new_" not in op.op:
             written = op.inputs if op.kind == "unknown" or not op.outputs else op.outputs
@@ -54,3 +54,8 @@ def find_outside_writes(ops: Sequence[Op], outputs: Sequence[Tensor]) -> Iterato
     for number, (name, op) in enumerate(unwritten.items(), len(ops)):
         if name in read:
             yield outside_op(number, op.path)
+
+
+def _holds_floats(tensor: Tensor) -> bool:
+    """torch's own functions fill integers without an operator, such as a sequence's lengths."""
+    return bool(tensor.elements) and "float" in (tensor.dtype or "")

@@ -14,6 +14,7 @@ from torch import nn
 from layerscope._analysis.layers import MAX_DEPTH
 from layerscope._base.lock import model_lock
 from layerscope._readers.pytorch import internals, nested
+from layerscope._worker.torch_call import script_attributes
 
 MAX_COPIED_BYTES = 2**30
 """Parameters beyond this are not copied for safe keeping, as that would double the memory."""
@@ -115,7 +116,7 @@ def _snapshot_attributes(modules: Sequence[nn.Module]) -> Callable[[], None]:
         [value for *_, state in saved for value in state.values()]
     )
     scripted = [
-        (module, internals.script_attributes(module))
+        (module, script_attributes(module))
         for module in modules
         if isinstance(module, torch.jit.ScriptModule)
     ]

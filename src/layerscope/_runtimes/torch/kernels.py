@@ -18,6 +18,7 @@ from layerscope._records import Graph, Kernel, Op
 from layerscope._sessions.job import Job
 from layerscope._sessions.opening import PROFILE_WARMUP_RUNS
 from layerscope._worker.adapters.torch import place_on_device
+from layerscope._worker.torch_call import RepeatableCall
 
 _NAMED_BY_DEVICE = ("normalization", "attention")
 """For these kinds, the device that the model was counted on may have other operators."""
@@ -56,16 +57,19 @@ class _Stopwatch(Recorder):
 
 def time_operators(live: Any, device: torch.device, graph: Graph, runs: int) -> tuple[Kernel, ...]:
     """Return a kernel for each operator, with its median time. Changes torch's settings."""
-    module, args, kwargs = live
     torch.backends.mha.set_fastpath_enabled(False)  # it would hide whole layers in one operator
+    call = RepeatableCall(*live)
+    call.run()
+    call.reset()
     times: dict[Key, list[float]] = defaultdict(list)
     for number in range(PROFILE_WARMUP_RUNS + runs):
         stopwatch = _Stopwatch(device)
         try:
-            with torch.no_grad(), stopwatch.recording() as ops:
-                module(*args, **kwargs)
+            with stopwatch.recording() as ops:
+                call.run()
         finally:
             stopwatch.close()
+        call.reset()
         for place, key in enumerate(_keys(ops)):
             if number >= PROFILE_WARMUP_RUNS and place in stopwatch.readings:
                 times[key].append(stopwatch.readings[place]())

@@ -11,7 +11,7 @@ import torch
 from layerscope import _readers
 from layerscope._base.errors import LayerscopeError
 from layerscope._convert import capture, conversion
-from layerscope._readers.pytorch.live import find_precision, inference, with_values
+from layerscope._readers.pytorch.live import find_precision, inference, warn_of_state, with_values
 from layerscope._request import Source, parse_inputs
 from layerscope._sessions.job import Export, Job, LiveModel
 
@@ -42,13 +42,14 @@ def _script_for_device(job: Job, folder: Path) -> Job:
 
 
 def write(job: Job, path: Path) -> Export:
+    state = warn_of_state(job.loaded)
     with conversion.converting(job.loaded, "torch"), capture.flat_call(job.loaded) as call:
         if path.suffix == ".pt2":
             _save_program(*call, path)
-            return Export((path,), Source(path, trust=True))
+            return Export((path,), Source(path, trust=True), state)
         module, warnings = capture.script_module(*call)
         module.save(str(path))
-    return Export((path,), Source(path, parse_inputs(list(call[1]))), warnings)
+    return Export((path,), Source(path, parse_inputs(list(call[1]))), warnings + state)
 
 
 def _save_program(flat: capture.Flat, inputs: Sequence[torch.Tensor], path: Path) -> None:

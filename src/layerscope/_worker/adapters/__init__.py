@@ -34,7 +34,8 @@ class Spec(NamedTuple):
 class Adapter(Protocol):
     """Runs one model. Constructing it loads the model.
 
-    It may also have `close()`; `after_first_run()`, which is untimed and comes before any other
+    It may also have `close()`; `reset()`, which is untimed and undoes a run's changes of state;
+    `after_first_run()`, which is untimed and comes before any other
     model is opened; and `trace(runs)`, which returns events for the runtime's `kernels` function.
     """
 

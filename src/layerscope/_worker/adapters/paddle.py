@@ -12,6 +12,7 @@ with warnings.catch_warnings():
     import paddle
 
 from .. import host
+from ..model_state import ModelState, Slot
 from ..paddle_errors import describe_paddle_error
 from ..paddle_operators import intercept_operators
 from . import Arrays, Json, Spec, flatten, name_tensors
@@ -23,6 +24,7 @@ class Adapter:
         self._threads = spec.threads or _openmp_threads() or host.usable_cores()
         self._spec = spec
         self._notes: list[str] = []
+        self._state = spec.live and ModelState(_Paddle(), spec.live[0], spec.live[1:])
         if not spec.live:
             self._predictor = self._with_fallback(lambda: _predictor(spec, self._threads, True))
 
@@ -52,6 +54,10 @@ class Adapter:
             return layer(*args, **kwargs)
         except Exception as error:
             raise _failure(error) from error
+
+    def reset(self) -> None:
+        if self._state:
+            self._state.reset(self.run)
 
     def infer(self, feeds: Arrays) -> Arrays:
         if self._live:
@@ -106,19 +112,49 @@ class Adapter:
         for _ in range(runs):
             with intercept_operators(self._live[0], timed):
                 self.run()
+            self.reset()
         return list(calls.values())
 
     def facts(self) -> Json:
         engine = "eager" if self._live else "Paddle Inference"
         return {
             "threads": self._threads,
-            "notes": self._notes,
+            "notes": self._notes + (self._state.notes if self._state else []),
             "environment": {"paddle": f"{paddle.__version__} ({engine})"},
         }
 
     def close(self) -> None:
         """Paddle can't be asked for its number of threads. It starts with OpenMP's, or one."""
         paddle.base.core.set_num_threads(_openmp_threads() or 1)
+
+
+class _Paddle:
+    generator = Slot("paddle.random", paddle.get_rng_state, paddle.set_rng_state)
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, paddle.Tensor)
+
+    def is_parameter(self, tensor: paddle.Tensor) -> bool:
+        return isinstance(tensor, paddle.base.framework.EagerParamBase)
+
+    def count_parameters(self, module: paddle.nn.Layer) -> int:
+        return len(module.parameters())
+
+    def tensor_slot(self, name: str, tensor: paddle.Tensor) -> Slot | None:
+        if not (tensor._is_initialized() and tensor.is_dense()):
+            return None
+        return Slot(name, lambda: tensor.detach().clone(), lambda old: tensor.copy_(old, True))
+
+    def version(self, tensor: paddle.Tensor) -> int:
+        return int(tensor.inplace_version)
+
+    def equal(self, first: paddle.Tensor, second: paddle.Tensor) -> bool:
+        if first.shape != second.shape or not (first.is_dense() and first._is_initialized()):
+            return bool(first.shape == second.shape)
+        return bool(first.numpy().tobytes() == second.numpy().tobytes())
+
+    def native_slot(self, name: str, value: object) -> Slot | None:
+        return None
 
 
 def _calls(events: list[tuple[int, str, str, str, list[int], int]]) -> list[Json]:

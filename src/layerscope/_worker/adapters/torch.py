@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_map
 
+from ..torch_call import RepeatableCall
 from . import Arrays, Json, Spec, flatten, name_tensors
 
 if TYPE_CHECKING:
@@ -30,8 +31,9 @@ class Adapter:
             tuple(map(torch.from_numpy, spec.feeds.values())),
             {},
         )
-        self.module, self.args, self.kwargs = place_on_device(live, self._device)
-        self._timed_call, self._with_values = (self.args, self.kwargs), spec.with_values
+        self.call = call = RepeatableCall(*place_on_device(live, self._device))
+        self._timed_call, self._with_values = (call.args, call.kwargs), spec.with_values
+        self.reset = call.reset
         self._threads = spec.threads or torch.get_num_threads()
         self._gpu_bytes: int | None = None
         if spec.gpu is not None:
@@ -39,8 +41,8 @@ class Adapter:
             self._others_bytes = torch.cuda.memory_allocated(self._device) - self._held_bytes()
 
     def _held_bytes(self) -> int:
-        weights = [*self.module.parameters(), *self.module.buffers()]
-        tensors = weights + flatten([self.args, self.kwargs], torch.is_tensor)
+        weights = [*self.call.module.parameters(), *self.call.module.buffers()]
+        tensors = weights + flatten(self._timed_call, torch.is_tensor)
         return sum({id(one): one.numel() * one.element_size() for one in tensors}.values())
 
     def after_first_run(self) -> None:
@@ -51,29 +53,30 @@ class Adapter:
     def run(self) -> object:
         if torch.get_num_threads() != self._threads:  # global, and another row may share it
             torch.set_num_threads(self._threads)
-        with torch.no_grad():
-            result = self.module(*self.args, **self.kwargs)
+        result = self.call.run()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return result
 
     def infer(self, feeds: Arrays) -> Arrays:
+        call = self.call
         if not feeds:
-            self.args, self.kwargs = self._timed_call
+            call.args, call.kwargs = self._timed_call
         elif self._with_values:
-            self.args, self.kwargs = self._with_values(self._timed_call, list(feeds.values()))
+            call.args, call.kwargs = self._with_values(self._timed_call, list(feeds.values()))
         else:
-            self.args = tuple(torch.from_numpy(array).to(self._device) for array in feeds.values())
+            call.args = tuple(torch.from_numpy(array).to(self._device) for array in feeds.values())
         return to_arrays(self.run())
 
     def facts(self) -> Json:
         environment = {"torch": str(torch.__version__)}
         facts: Json = {"threads": self._threads, "environment": environment}
+        facts["notes"] = self.call.state.notes
         if self._device.type == "cuda":
             environment["gpu"] = torch.cuda.get_device_name(self._device)
             facts["gpu_memory_bytes"] = self._gpu_bytes
             if convolves_in_tf32():
-                facts["notes"] = ["cuDNN may run float32 convolutions in TF32, torch's default."]
+                facts["notes"] += ["cuDNN may run float32 convolutions in TF32, torch's default."]
         return facts
 
 
