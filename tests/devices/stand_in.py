@@ -22,7 +22,9 @@ def flags_of(words, *known):
 
 def speed_benchmark_torch(words, settings):
     inputs = ("input_dims", "input_type", "input_memory_format")
-    flags = flags_of(words, "model", "warmup", "iter", "report_pep", "no_inputs", *inputs)
+    flags = flags_of(
+        words, "model", "warmup", "iter", "report_pep", "no_inputs", "pthreadpool_size", *inputs
+    )
     assert os.path.isfile(flags["model"])
     dims, types, formats = (flags.get(key, "contiguous_format").split(";") for key in inputs)
     assert len(dims) == len(types) == len(formats)
@@ -52,8 +54,11 @@ def executor_runner(words, settings):
 
 def benchmark_model(words, settings):
     counts = ("num_runs", "min_secs", "max_secs", "warmup_runs", "warmup_min_secs", "num_threads")
-    inputs = ("input_layer", "input_layer_shape")
-    flags = flags_of(words, "graph", "enable_op_profiling", *counts, *inputs)
+    classic = ("input_layer", "input_layer_shape", "input_layer_value_range", "enable_op_profiling")
+    known = ("graph", *counts, *(["use_profiler"] if settings.get("litert_2") else classic))
+    if unknown := [word for word in words if word[2:].partition("=")[0] not in known]:
+        print("WARN: Unconsumed cmdline flags:", *unknown)
+    flags = flags_of([word for word in words if word not in unknown], *known)
     assert os.path.isfile(flags["graph"])
     assert float(flags["min_secs"]) == float(flags["warmup_min_secs"]) == 0
     print(f"INFO: STARTING!\nINFO: Graph: [{flags['graph']}]\nINFO: Initialized session in 7.5ms.")
@@ -67,7 +72,7 @@ def benchmark_model(words, settings):
         "\nINFO: Inference timings in us: Init: 7500, First inference: 50000, "
         "Warmup (avg): 30000, Inference (avg): 10000"
     )
-    if flags.get("enable_op_profiling") == "true":
+    if flags.get("enable_op_profiling", flags.get("use_profiler")) == "true":
         print("INFO: Operator-wise Profiling Info for Regular Benchmark Runs:")
         print("=" * 30, "Run Order", "=" * 30)
         print("\t[node type]\t[first]\t[avg ms]\t[%]\t[cdf%]\t[mem KB]\t[times called]\t[Name]")
@@ -78,11 +83,16 @@ def benchmark_model(words, settings):
 def benchncnn(words, settings):
     loops, threads, powersave, gpu, cooling = map(int, words[:5])
     assert threads > 0 and gpu == -1
+    if powersave in (0, 1, 2):
+        os.sched_setaffinity(0, range(os.cpu_count()))
+    else:
+        print(f"powersave {powersave} not supported", file=sys.stderr)
     keys = flags_of(words[5:], "param", "shape")
     assert os.path.isfile(keys["param"])
     assert re.fullmatch(r"(,?\[\d+(,\d+){0,3}\])+", keys["shape"])
     lines = [f"loop_count = {loops}", f"num_threads = {threads}", f"powersave = {powersave}"]
     lines += [f"gpu_device = {gpu}", f"cooling_down = {cooling}"]
+    lines += settings.get("layers", [])
     for name in ["squeezenet", "mobilenet"] if settings.get("old") else [keys["param"]]:
         lines.append(f"{name:>20}  min = {9:7.2f}  max = {12:7.2f}  avg = {10:7.2f}")
     print("\n".join(lines), file=sys.stderr)
@@ -124,8 +134,8 @@ def write_trace(flags, model, runs):
 
 
 def main(settings):
+    globals()[settings["tool"]](sys.argv[1:], settings)
     with open(settings["log"], "a") as log:
         print(
             json.dumps({"words": sys.argv[1:], "cores": sorted(os.sched_getaffinity(0))}), file=log
         )
-    globals()[settings["tool"]](sys.argv[1:], settings)

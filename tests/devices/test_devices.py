@@ -117,3 +117,20 @@ def test_the_temperature_is_the_processor_s_hottest(found, shown):
 def test_signs_of_throttling(after, sign):
     warnings = warn_of_throttling(parse_heat({LIMIT: "2400000"}), parse_heat(after))
     assert [sign in warning for warning in warnings] == ([True] if sign else [])
+
+
+@pytest.mark.parametrize("line_end", [r"\r", r"\r\r"])
+def test_a_client_that_adds_carriage_returns(line_end, home):
+    """adb does so on Windows, and an old device's terminal adds another."""
+    device = connect("cpu")
+    device.client = ("sh", "-c", f"sh -c \"$0\" | sed -u 's/$/{line_end}/'")
+    with closing(Workspace(device)) as workspace:
+        assert Path(workspace.folder).parent == home
+        reply = workspace.run(["sh", "-c", "echo a; echo b; exit 7"], 10)
+    assert (reply.status, reply.text) == (7, "a\nb\n")
+
+
+def test_binary_data_keeps_its_last_carriage_return(tmp_path):
+    (tmp_path / "a").write_bytes(b"\r\n\r")
+    connect("cpu").pull(str(tmp_path / "a"), tmp_path / "b")
+    assert (tmp_path / "b").read_bytes() == b"\r\n\r"

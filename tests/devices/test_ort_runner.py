@@ -1,6 +1,7 @@
 """Our C runner: its build, and its answers beside those of the onnxruntime wheel."""
 
 import json
+import os
 import platform
 import shutil
 import sys
@@ -65,6 +66,16 @@ def test_samples_of_any_size_are_inferred(device, our_runner, uses_runner, tmp_p
         next(stopped := session.infer_each(samples))
         stopped.close()
         assert list(session.infer()["y"]) == [0, 2] and len(session.sample(3, False)) == 3
+
+
+@pytest.mark.rig
+def test_adb_s_windows_line_ends_change_nothing(our_runner, net, tmp_path, monkeypatch):
+    crlf = f'{shutil.which("adb")} "$@" | {shutil.which("sed")} -u "s/$/\\r/"'
+    script(tmp_path / "adb", crlf)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    (run,) = layerscope.profile(net, device="adb", runner=our_runner, runs=3).runs
+    assert run.error is None and len(run.samples_us) == 3 and run.kernels
+    assert outputs_of(net, None, our_runner, tmp_path, "adb")["y"].shape == (1, 16, 28, 28)
 
 
 def test_it_gives_samples_memory_and_layers(device, our_runner, net, home):
@@ -135,6 +146,7 @@ def test_an_aar_builds_with_the_ndk(headers, cross_compiler, tmp_path, monkeypat
     """The NDK is a script that checks the target, and the AAR has the official one's layout."""
     (tools := tmp_path / "ndk/toolchains/llvm/prebuilt/linux-x86_64/bin").mkdir(parents=True)
     check = '[ "$1" = --target=aarch64-linux-android24 ] && shift'
+    check += ' && echo "$@" | grep -q max-page-size=16384'
     script(tools / "clang", f'{check} && exec {cross_compiler} "$@"')
     libraries = {"arm64-v8a": EM_AARCH64, "armeabi-v7a": b"\x28\0", "x86_64": b"\x3e\0"}
     with zipfile.ZipFile(aar := tmp_path / "onnxruntime-android.aar", "w") as archive:

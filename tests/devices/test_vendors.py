@@ -8,15 +8,28 @@ import numpy as np
 import pytest
 
 import layerscope
+from layerscope import _readers
 from layerscope._base.errors import LayerscopeError
+from layerscope._devices.facts import count_fast_cores
 from layerscope._measure.latency import measure
 from layerscope._measure.output_checks import check_conversion
 from layerscope._records import Latency
-from layerscope._request import Schedule, Target
+from layerscope._request import Port, Schedule, Source, Target
+from layerscope._request.inputs import parse_inputs
 from layerscope._runtimes import RUNTIMES, check_runner
 from layerscope._sessions.opening import trace_job
 from layerscope._sessions.remote import find_runner
-from tests.devices.parts import calls, job_for, need, parsed, run_folders, run_of, script, stand_in
+from tests.devices.parts import (
+    calls,
+    job_for,
+    need,
+    parsed,
+    run_folders,
+    run_of,
+    script,
+    small_net,
+    stand_in,
+)
 from tests.runtimes.models import Deceiving
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -40,9 +53,32 @@ def test_speed_benchmark_torch_gives_each_time(device, tmp_path, home):
     assert not run_folders(home)
 
 
-def test_threads_that_a_program_ignores_are_warned_of(tmp_path):
-    run = measured(tmp_path, "pytorch-mobile", "speed_benchmark_torch", threads=2)
-    assert any("--threads had no effect" in warning for warning in run.warnings)
+@pytest.mark.parametrize(
+    ("runtime", "tool", "flag"),
+    [
+        ("pytorch-mobile", "speed_benchmark_torch", "--pthreadpool_size={}"),
+        ("litert", "benchmark_model", "--num_threads={}"),
+        ("executorch", "executor_runner", "--cpu_threads={}"),
+    ],
+)
+def test_every_row_states_the_threads_that_its_program_was_given(tmp_path, runtime, tool, flag):
+    for asked in (None, 3):
+        run = measured(tmp_path, runtime, tool, threads=asked)
+        assert run.threads == (asked or run.threads) >= 1 and not run.warnings
+        assert flag.format(run.threads) in calls(tmp_path)[-1]["words"]
+
+
+def test_the_default_threads_are_the_fast_physical_cores():
+    def count(clocks, siblings):
+        found = {}
+        for cpu, (clock, shared) in enumerate(zip(clocks, siblings, strict=True)):
+            found[f"/cpu{cpu}/cpufreq/cpuinfo_max_freq"] = str(clock)
+            found[f"/cpu{cpu}/topology/thread_siblings_list"] = shared
+        return count_fast_cores(found)
+
+    assert count([1800] * 4 + [2500] * 3 + [3000], "01234567") == 4
+    assert count([4800, 4800, 5000, 5000], ["0-1", "0-1", "2-3", "2-3"]) == 2
+    assert count([""] * 4, "0123") == 4
 
 
 def test_an_input_that_a_program_cannot_make_is_refused(tmp_path):
@@ -114,7 +150,48 @@ def test_a_batch_reaches_benchmark_model_and_is_refused_for_executor_runner(tmp_
     assert batched("litert", "benchmark_model").batch == 4
     words = calls(tmp_path)[-1]["words"]
     assert words[-2:] == ["--input_layer=image:0,k", "--input_layer_shape=4,8,8,3:4,2"]
+    assert "--input_layer_value_range=k,0,0" in words
     assert "Leave --batch out" in batched("executorch", "executor_runner").error
+
+
+@pytest.mark.parametrize(
+    ("runtime", "tool", "refusal"),
+    [("litert", "benchmark_model", "can't change"), ("executorch", "executor_runner", "runs only")],
+)
+def test_a_size_that_a_program_ignores_is_never_reported(tmp_path, runtime, tool, refusal):
+    job = job_for(tmp_path, runtime, "cpu", stand_in(tmp_path, tool, litert_2=True))
+    source = replace(job.loaded.source, inputs=parse_inputs("1x3x8x16"))
+    job = replace(job, loaded=replace(job.loaded, source=source))
+    assert refusal in run_of(replace(job, declared=[Port.of("x", (1, 3, 4, 4))])).error
+    assert run_of(replace(job, declared=[Port.of("x", (1, 3, 8, 16))])).error is None
+
+
+def test_litert_2_gets_its_own_profiling_flag_and_a_warning_for_the_others(tmp_path):
+    runner = stand_in(tmp_path, "benchmark_model", litert_2=True)
+    job = job_for(tmp_path, "litert", "cpu", runner, {"ids": np.ones((1, 4), np.int32)})
+    assert "--input_layer_value_range" in run_of(job).warnings[0]
+    with trace_job(job, 3, None) as trace:
+        assert [kernel.time_us for kernel in trace.kernels] == [7_500, 2_500]
+
+
+def test_benchncnn_s_layers_are_matched_to_the_model(tmp_path):
+    job = job_for(tmp_path, "ncnn", "cpu", None)
+    job.files[0].write_text(
+        "7767517\n3 3\nInput in0 0 1 in0\nConvolution convrelu_0 1 1 in0 1 0=16 6=432\n"
+        "Convolution conv_1 1 1 1 out0 0=16 6=2304\n"
+    )
+    layers = [
+        "Convolution  convrelu_0  3.00ms    |  [ 32,  32,   3 *1] -> [ 30,  30,   4 *4]",
+        "Convolution  conv_1  7.00ms    |  [ 30,  30,   4 *4] -> [ 28,  28,   4 *4]",
+    ]
+    runner = stand_in(tmp_path, "benchncnn", layers=layers)
+    job = replace(job, target=replace(job.target, runner=runner), converted=True)
+    graph = _readers.read(_readers.load(Source(small_net(tmp_path / "net.onnx")), run=False))
+    kernels = job.runtime.kernels(job, graph, 3, None)
+    assert [(graph.ops[k.operators[0]].name, k.time_us) for k in kernels] == [
+        ("conv0", 3000),
+        ("conv2", 7000),
+    ]
 
 
 @pytest.mark.rig
@@ -172,6 +249,13 @@ def test_cores_pin_the_program_and_size_its_pool(device, tmp_path):
 def test_a_wrapper_brings_the_program_that_it_names(device, tmp_path):
     stand_in(tmp_path, "benchncnn").chmod(0o755)
     wrapper = script(tmp_path / "my wrapper;.sh", 'exec "${0%/*}/benchncnn" "$@"')
+    assert run_of(job_for(tmp_path, "ncnn", device, wrapper)).total_us == 10_000
+
+
+def test_a_wrapper_and_its_program_as_windows_saves_them(device, tmp_path):
+    stand_in(tmp_path, "benchncnn").chmod(0o644)
+    wrapper = tmp_path / "wrapper.sh"
+    wrapper.write_bytes(b'\xef\xbb\xbf#!/bin/sh\r\nexec "${0%/*}/benchncnn" "$@"\r\n')
     assert run_of(job_for(tmp_path, "ncnn", device, wrapper)).total_us == 10_000
 
 

@@ -66,6 +66,15 @@ def test_a_board_that_is_not_there_fails_the_row(calls, onnx_file):
     assert "init_runtime failed" in run.error and "adb devices" in run.error
 
 
+def test_an_rv1106_is_known_but_needs_int8_and_times_no_layers(calls, onnx_file):
+    for chip, message in (("rv1106", "Add --int8"), ("rk9999", "does not know the rk9999")):
+        with pytest.raises(layerscope.LayerscopeError, match=message):
+            layerscope.bench(onnx_file, **RK3566 | {"chip": chip})
+    flags = RK3566 | {"chip": "rv1106", "int8": True, "device": "adb:board7"}
+    (timed,) = layerscope.profile(onnx_file, **flags).runs
+    assert (timed.error, timed.reported_total_us, timed.kernel_sum_us) == (None, 800, None)
+
+
 def test_int8_gets_the_users_samples(calls, onnx_file, tmp_path):
     np.save(tmp_path / "samples.npy", np.stack([np.full((3, 16, 16), 0.25 * n) for n in (1, 2)]))
     flags = {"int8": True, "calibration": tmp_path / "samples.npy", **RK3566}

@@ -40,6 +40,9 @@ class RKNN:
 
     def config(self, target_platform=None):
         log(chip=target_platform)
+        self.chip = target_platform
+        if target_platform == "rk9999":
+            raise ValueError("Invalid target_platform 'rk9999'!")
 
     def load_onnx(self, model, inputs=None, input_size_list=None):
         opset = onnx.load(model).opset_import[0].version
@@ -49,6 +52,8 @@ class RKNN:
         return 0
 
     def build(self, do_quantization=True, dataset=None):
+        if self.chip == "rv1106" and not do_quantization:
+            raise ValueError("Current target_platform(rv1106) not support do_quantization = False!")
         open("check0_base_optimize.onnx", "w").close()
         if do_quantization:
             log(samples=[float(np.load(line).mean()) for line in open(dataset).read().split()])  # noqa: SIM115
@@ -65,6 +70,7 @@ class RKNN:
         return 0
 
     def init_runtime(self, target=None, device_id=None, perf_debug=False):
+        assert not (perf_debug and target == "rv1106")
         self.target, self.perf_debug = target, perf_debug
         log(target=target, device_id=device_id)
         return 0 if device_id in (None, SERIAL) else -1

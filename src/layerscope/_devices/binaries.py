@@ -1,6 +1,7 @@
 """Reads from a program's file what it needs on a device."""
 
 import mmap
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,7 @@ from layerscope._devices.device import Device
 
 _MACHINES = {3: "x86", 8: "mips", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv"}
 _FOREIGN = {b"MZ": "Windows", b"\xcf\xfa\xed\xfe": "macOS", b"\xca\xfe\xba\xbe": "macOS"}
+_PROGRAM_MARKS = (b"\x7fELF", b"#!", b"\xef\xbb\xbf#!")
 _LOADER = re.compile(rb"\0(/system/bin/linker(?:64)?|/[\w/.-]*/ld[\w.-]*\.so[.\d]*)\0")
 
 # What each of Android's ABIs, or each answer of `uname -m`, may run.
@@ -74,11 +76,23 @@ def list_program_files(program: Path) -> list[Path]:
         for other in beside:
             name = re.escape(other.name.encode(errors="surrogateescape"))
             library = bool(re.search(r"\.so(\.\d+)*$", other.name))
-            if other in files or not (library or (not binary and other.stat().st_mode & 0o111)):
+            if other in files or not (library or (not binary and _is_program(other))):
                 continue
             if file_contains(file, name + b"\0" if binary else rb"(?<![\w.-])%s(?![\w.-])" % name):
                 files.append(other)
     return files
+
+
+def _is_program(file: Path) -> bool:
+    """Go by the content too, since Windows and zip archives keep no execute bit."""
+    if not os.access(file, os.R_OK):
+        return False
+    return bool(file.stat().st_mode & 0o111) or read_head(file).startswith(_PROGRAM_MARKS)
+
+
+def is_windows_script(file: Path) -> bool:
+    """Tell whether a file is a script with CRLF line ends, which a device's shell can't run."""
+    return bool(re.match(rb"(?:\xef\xbb\xbf)?#![^\n]*\r\n", read_head(file)))
 
 
 def file_contains(file: Path, pattern: bytes) -> bool:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,8 +19,9 @@ SHORT_TIMEOUT_S = 60.0  # for a command that should answer at once
 _SLOWEST_BYTES_PER_S = 50_000
 
 # A login script may print too, and the clients' own exit statuses can't be told from a command's.
+# adb on Windows ends lines with CRLF. The first line shows that, so binary data keeps a last CR.
 _BEGIN, _END = "@layerscope-begin", "@layerscope-end"
-_FRAME = re.compile(rf"{_BEGIN}\r?\n(.*)\n{_END} (\d+)\r?\n".encode(), re.DOTALL)
+_FRAME = re.compile(rf"{_BEGIN}(\r*\n)(.*)\1{_END} (\d+)\1".encode(), re.DOTALL)
 _FULL = re.compile("No space left|quota exceeded", re.IGNORECASE)
 
 
@@ -44,7 +46,7 @@ class Reply(NamedTuple):
 
     @property
     def text(self) -> str:
-        return self.output.decode(errors="replace").replace("\r\n", "\n")
+        return re.sub(r"\r+\n", "\n", self.output.decode(errors="replace"))
 
 
 class Device:
@@ -79,7 +81,7 @@ class Device:
         framed = f"echo {_BEGIN}; ({script}) 2>&1; s=$?; echo; echo {_END} $s"
         reply, stderr = run_client(self._command(framed, held), timeout, stdin)
         if found := _FRAME.search(reply.output):
-            return Reply(int(found[2]), found[1])
+            return Reply(int(found[3]), found[2])
         raise self.lost(stderr) if held or _BEGIN in reply.text else self.unreachable(stderr)
 
     def check(
@@ -130,7 +132,7 @@ def run_client(
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         process = _spawn(command, stdin=stdin or subprocess.DEVNULL, stdout=output, stderr=errors)
         try:
-            process.wait(timeout)
+            _wait(process, timeout)
         except subprocess.TimeoutExpired:
             raise TimedOut(
                 f"Timed out: {command[0]} gave no answer in {timeout:.0f} s. "
@@ -143,10 +145,20 @@ def run_client(
         return Reply(process.returncode, output.read()), errors.read().decode(errors="replace")
 
 
+def _wait(process: "subprocess.Popen[bytes]", timeout: float) -> None:
+    """Wait in short steps, since Ctrl-C can't interrupt a wait on Windows."""
+    deadline = time.monotonic() + timeout
+    while process.poll() is None and deadline - time.monotonic() > 0.5:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(0.5)
+    process.wait(max(deadline - time.monotonic(), 0))
+
+
 def _spawn(command: Sequence[str], **streams: Unpack[Streams]) -> "subprocess.Popen[bytes]":
     """Start a client in its own session, so that it can still clean up after Ctrl-C."""
     try:
-        return subprocess.Popen(command, start_new_session=True, **streams)
+        group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # the same on Windows
+        return subprocess.Popen(command, start_new_session=True, creationflags=group, **streams)
     except OSError as error:
         raise RunError(
             f"Can't start {command[0]}: {error.strerror}. Install it and put it on PATH."

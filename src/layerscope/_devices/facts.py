@@ -26,6 +26,8 @@ _IDENTIFY = "; ".join(
         *(f'echo "{key}: $(cat {path})"' for key, path in _FILES.items()),
         'echo "machine: $(uname -m)"',
         'echo "count: $(nproc)"',
+        "grep -H . /sys/devices/system/cpu/cpu*/cpufreq/cpuinfo_max_freq "
+        "/sys/devices/system/cpu/cpu*/topology/thread_siblings_list",
         "grep -E '^(model name|Hardware|Features)' /proc/cpuinfo",
     ]
 )
@@ -50,6 +52,7 @@ class Identity:
     android: str | None
     cores: frozenset[int]
     usable_cores: int
+    fast_cores: int
     has_float16: bool
 
     def environment(self) -> dict[str, str]:
@@ -74,15 +77,30 @@ def identify(device: Device) -> Identity:
     spans = re.findall(r"(\d+)(?:-(\d+))?", found.get("online", ""))
     cores = frozenset(n for low, high in spans for n in range(int(low), int(high or low) + 1))
     count = found.get("count", "")
+    usable = int(count) if count.isdecimal() else len(cores) or 1
     return Identity(
         model=found.get("product") or found.get("board"),
         soc=next(filter(None, map(found.get, ("soc", "platform", "Hardware", "model name"))), None),
         abis=tuple(filter(None, abis.split(","))),
         android=found.get("android"),
         cores=cores,
-        usable_cores=int(count) if count.isdecimal() else len(cores) or 1,
+        usable_cores=usable,
+        fast_cores=min(count_fast_cores(found) or usable, usable),
         has_float16="asimdhp" in found.get("Features", "").split(),
     )
+
+
+def count_fast_cores(found: dict[str, str]) -> int:
+    """Count the physical cores whose top clock is in the upper half of the range, as ncnn does."""
+    siblings = {
+        key.partition("/topology")[0]: value for key, value in found.items() if "/topology/" in key
+    }
+    texts = {cpu: found.get(f"{cpu}/cpufreq/cpuinfo_max_freq", "") for cpu in siblings}
+    clocks = {cpu: int(text) if text.isdecimal() else 0 for cpu, text in texts.items()}
+    low, high = min(clocks.values(), default=0), max(clocks.values(), default=0)
+    # A processor may let a few equal cores run a little faster. That makes no slow cluster.
+    least = (low + high) / 2 if low < 0.9 * high else 0
+    return len({siblings[cpu] for cpu, clock in clocks.items() if clock >= least})
 
 
 def read_heat(device: Device) -> Heat:

@@ -6,9 +6,11 @@ time out, are killed or lose the link. The run's processes are those that hold t
 as descriptor 9, and their process groups.
 """
 
+import codecs
 import os
 import posixpath
 import subprocess
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +20,7 @@ from typing import Any, Unpack
 
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._devices import facts
-from layerscope._devices.binaries import find_incompatibility, list_program_files
+from layerscope._devices.binaries import find_incompatibility, is_windows_script, list_program_files
 from layerscope._devices.device import Device, Reply, Streams, kill_client, quote_output
 from layerscope._devices.uploads import name_uploads, upload
 
@@ -95,6 +97,11 @@ class Workspace:
     def usable_cores(self) -> int:
         return len(self.cores) or self.identity.usable_cores
 
+    @property
+    def fast_cores(self) -> int:
+        """Count the pinned cores, or else the physical cores outside the slow cluster."""
+        return len(self.cores) or self.identity.fast_cores
+
     def send(self, named: Mapping[str, Path]) -> list[str]:
         """Upload the files unless they are there already, and return their paths on the device."""
         if self.device.is_remote:
@@ -112,12 +119,20 @@ class Workspace:
                 f"{program.name} can't run on {self.device.name}: {cause}. "
                 "Use a build for the device's ABI."
             )
-        if not self.device.is_remote and os.access(program, os.X_OK):
+        if not (self.device.is_remote or is_windows_script(program)) and os.access(
+            program, os.X_OK
+        ):
             return str(program)
-        path = self.send(name_uploads(list_program_files(program)))[0]
-        if not self.device.is_remote:
+        named = name_uploads(list_program_files(program))
+        with tempfile.TemporaryDirectory(prefix="layerscope-") as scratch:
+            for name in [name for name, file in named.items() if is_windows_script(file)]:
+                script = named[name].read_bytes().removeprefix(codecs.BOM_UTF8)
+                named[name] = Path(scratch, name)
+                named[name].write_bytes(script.replace(b"\r\n", b"\n"))
+            paths = self.send(named)
+        for path in () if self.device.is_remote else paths:
             os.chmod(path, 0o755)
-        return path
+        return paths[0]
 
     def put(self, file: Path) -> str:
         """Copy a file into the run's folder, and return its path there."""
@@ -129,8 +144,10 @@ class Workspace:
         """Start a program. The shell stays as its parent, to turn a crash into an exit status."""
         return self.device.start(f"{self._script(words)}; exit $?", held=self.folder, **streams)
 
-    def run(self, words: Sequence[str], timeout: float) -> Reply:
-        return self.device.run(f"{self._script(words)}; exit $?", timeout, held=self.folder)
+    def run(self, words: Sequence[str], timeout: float, threads: int | None = None) -> Reply:
+        """Run a program to its end. `threads` limits OpenMP, which has no flag in most programs."""
+        limit = f"export OMP_NUM_THREADS={threads}; " if threads else ""
+        return self.device.run(f"{limit}{self._script(words)}; exit $?", timeout, held=self.folder)
 
     def _script(self, words: Sequence[str]) -> str:
         """Build the script that runs a program. Libraries beside the program are found first."""

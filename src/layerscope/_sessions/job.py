@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from layerscope._records import Graph, Kernel, Run
 from layerscope._records.traits import Traits
-from layerscope._request import Array, Feeds, Loaded, Outputs, Schedule, Source, Target
+from layerscope._request import Array, Feeds, Loaded, Outputs, Port, Schedule, Source, Target
 
 RunFields = Mapping[str, Any]
 """Some fields of a Run, by name."""
@@ -105,6 +105,16 @@ class Job:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     context: Any = None
+    declared: Sequence[Port] | None = None
+
+    @property
+    def is_resized(self) -> bool:
+        """Whether the user gave a runtime's own file other input sizes than it `declared`."""
+        source = self.loaded.source
+        if self.converted or not (source.inputs or source.args or source.kwargs or source.batch):
+            return False
+        shapes = [array.shape for array in self.feeds.values()]
+        return self.declared is None or shapes != [port.dims for port in self.declared]
 
     def with_options(self, **options: object) -> "Job":
         return replace(self, options={**self.options, **options})
@@ -148,15 +158,20 @@ class Program:
 
 
 class Invocation(NamedTuple):
-    """One start of a vendor's program. `model` is the path on the device."""
+    """One start of a vendor's program. `model` is the path on the device.
+
+    `fast_cores` counts the cores outside a slow cluster. `ignored` are the flags that the program
+    said it does not know, in an earlier start.
+    """
 
     job: Job
     model: str
     warmup: int
     runs: int
-    threads: int | None
-    cores: int
+    threads: int
+    fast_cores: int
     profile: bool = False
+    ignored: frozenset[str] = frozenset()
 
 
 class Tool(NamedTuple):
@@ -164,6 +179,7 @@ class Tool(NamedTuple):
 
     `files` is the name that the model gets on the device, or a function that names all the files
     to upload, the model first. A program that does not `warm_up` times those runs with the others.
+    `ignored_flags` is a pattern whose group is the flags that the program says it does not know.
     `silent` is the remedy for one that prints no time.
     """
 
@@ -171,9 +187,9 @@ class Tool(NamedTuple):
     files: str | Callable[[Job, Path], dict[str, Path]]
     flags: Callable[[Invocation], list[str]]
     warms_up: bool = True
-    sets_threads: bool = True
     times_layers: bool = False
     prefers_float16: bool = False
+    ignored_flags: str | None = None
     note: str = ""
     silent: str = "Check that it is the right program."
 

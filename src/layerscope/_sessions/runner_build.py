@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import tempfile
 import zipfile
@@ -12,6 +11,7 @@ from pathlib import Path
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._base.files import atomic_file, cache_folder, check_input_file
+from layerscope._base.shell import split_command
 from layerscope._devices.binaries import (
     Elf,
     file_contains,
@@ -62,7 +62,7 @@ def build(sources: Sequence[Path], abi: str | None, output: Path | None) -> Path
     android = abi is not None or any(source.suffix == ".aar" for source in sources)
     compiler = _find_compiler(abi or "arm64-v8a", android)
     with tempfile.TemporaryDirectory(prefix="layerscope-") as scratch:
-        folders = [_unpack(one, Path(scratch, str(place))) for place, one in enumerate(sources)]
+        folders = [_unpack(source, Path(scratch, str(at))) for at, source in enumerate(sources)]
         program = Path(scratch, NAME)
         elf = _compile(compiler, _find_header(folders, sources).parent, program)
         folder = output or cache_folder("runners") / elf.platform
@@ -75,7 +75,7 @@ def _find_compiler(abi: str, android: bool) -> list[str]:
     if abi not in ABIS:
         raise LayerscopeError(f"'{abi}' is not an Android ABI. Use one of: {', '.join(ABIS)}.")
     ndk = next(filter(None, map(os.environ.get, _NDK_VARIABLES)), None)
-    named = shlex.split(os.environ.get("CC", ""))
+    named = split_command(os.environ.get("CC", ""))
     if ndk and (android or not named):
         clangs = Path(ndk).expanduser().glob("toolchains/llvm/prebuilt/*/bin/clang*")
         if clang := next((file for file in clangs if file.name in ("clang", "clang.exe")), None):
@@ -89,11 +89,11 @@ def _find_compiler(abi: str, android: bool) -> list[str]:
             "A runner for Android needs the NDK. Set ANDROID_NDK to its folder, or CC to its clang."
         )
     compiler = named or ["cc"]
-    if not shutil.which(compiler[0]):
+    if not (path := shutil.which(compiler[0])):
         raise LayerscopeError(
             f"The compiler {compiler[0]} is not on PATH. Install it, or name another with CC."
         )
-    return compiler
+    return [path, *compiler[1:]]  # Windows finds a .cmd wrapper only by its full name
 
 
 def _unpack(source: Path, folder: Path) -> Path:
@@ -133,10 +133,11 @@ def _find_library(folders: Sequence[Path], program: Elf) -> Path | None:
 def _compile(compiler: Sequence[str], headers: Path, program: Path) -> Elf:
     progress.step(f"Compiling {NAME}")
     flags = ["-std=c11", "-O2", "-fPIE", "-pie", f"-I{headers}", "-o", str(program)]
-    reply, complaint = run_client([*compiler, *flags, str(SOURCE), "-ldl"], _COMPILING_S)
+    flags.append("-Wl,-z,max-page-size=16384")  # newer phones have 16 kB pages; NDK r27 assumes 4
+    reply, stderr = run_client([*compiler, *flags, str(SOURCE), "-ldl"], _COMPILING_S)
     if reply.status or not program.exists():
         raise RunError(
-            f"{compiler[0]} could not build the runner{quote_output(complaint)}. "
+            f"{compiler[0]} could not build the runner{quote_output(stderr)}. "
             "Check that the compiler has its C library, and that the headers are complete."
         )
     if (elf := parse_elf(read_head(program))) is None:

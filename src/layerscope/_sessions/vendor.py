@@ -35,6 +35,9 @@ class VendorProgram(Program):
         self._job, self._workspace, self._runner = job, workspace, runner
         self._tool = job.runtime.tool
         self._timeout = self._left = timeout
+        self._threads = job.target.threads or workspace.fast_cores
+        self._ignored: set[str] = set()
+        self._ineffective: list[str] = []
         self._cleanup = ExitStack()
         self._cleanup.callback(workspace.close)
         self._folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
@@ -76,7 +79,7 @@ class VendorProgram(Program):
             "reported_total_us": run.reported_total_us,
             "samples_us": samples,
             "round_sizes": (len(samples),) if samples else (),
-            "threads": run.threads or (self._threads() if self._tool.sets_threads else None),
+            "threads": run.threads or (None if self._lost_threads() else self._threads),
             "precision": "float16" if half and self._job.precision == "float32" else None,
             "load_us": run.load_us,
             "first_run_us": run.first_run_us,
@@ -91,9 +94,8 @@ class VendorProgram(Program):
     def close(self) -> None:
         self._cleanup.close()
 
-    def _threads(self) -> int | None:
-        """Return the threads to ask for. By itself a program would not count only pinned cores."""
-        return self._job.target.threads or len(self._workspace.cores) or None
+    def _lost_threads(self) -> bool:
+        return any("threads" in flag for flag in self._ineffective)
 
     def _notes(self, run: Run) -> list[str]:
         notes = [self._tool.note, *run.notes]
@@ -103,10 +105,15 @@ class VendorProgram(Program):
 
     def _warnings(self, run: Run) -> list[str]:
         warnings = list(run.warnings)
-        if self._job.target.threads and not self._tool.sets_threads:
+        if self._ineffective:
             warnings.append(
-                f"{self._tool.name} chooses its own threads, so --threads had no effect. "
-                "--cores limits the cores that it may use."
+                f"This {self._tool.name} does not know {', '.join(self._ineffective)}, so that "
+                "setting had no effect."
+            )
+        if run.threads and self._job.target.threads not in (None, run.threads):
+            warnings.append(
+                f"{self._tool.name} used {run.threads} threads, not the {self._threads} of "
+                "--threads. Check whether a wrapper script sets them."
             )
         if run.kernels:
             warnings.append(f"This {self._tool.name} times every layer, which slows the whole.")
@@ -128,10 +135,16 @@ class VendorProgram(Program):
         return replace(run, latency_us=Latency(mean=mean), reported_total_us=mean, notes=(note,))
 
     def _time_runs(self, warmup: int, runs: int, profile: bool = False) -> Run:
-        cores = self._workspace.usable_cores
-        call = Invocation(self._job, self._model, warmup, runs, self._threads(), cores, profile)
-        flags = self._tool.flags(call)
-        run = self._parse_output(self._run_program(flags))
+        """Start the program, and start it again if it ignored a flag that has another form."""
+        cores = self._workspace.fast_cores
+        call = Invocation(self._job, self._model, warmup, runs, self._threads, cores, profile)
+        flags: list[str] = []
+        while flags != (flags := self._tool.flags(call._replace(ignored=frozenset(self._ignored)))):
+            output = self._run_program(flags)
+            listed = re.findall(pattern, output) if (pattern := self._tool.ignored_flags) else []
+            self._ignored.update(re.findall(r"--\w+", " ".join(listed)))
+        self._ineffective = sorted(self._ignored & {flag.partition("=")[0] for flag in flags})
+        run = self._parse_output(output)
         if RESULTS in flags:
             file = quote(f"{self._workspace.folder}/{RESULTS}")
             rows = re.findall(
@@ -143,7 +156,7 @@ class VendorProgram(Program):
     def _run_program(self, flags: list[str]) -> str:
         start = time.monotonic()
         try:
-            reply = self._workspace.run([self._program, *flags], self._left)
+            reply = self._workspace.run([self._program, *flags], self._left, self._threads)
         except TimedOut:
             raise RunError(
                 f"Timed out after {self._timeout:g} s: {self._runner.name} on "

@@ -20,7 +20,8 @@ RUNTIME = Runtime(
         deferred(__name__, "program.build_flags"),
         warms_up=False,
         note="executor_runner runs the sizes that the file declares, on inputs of ones.",
-        silent="Build a recent one, with -DEXECUTORCH_ENABLE_LOGGING=ON.",
+        silent="Build a recent one with -DEXECUTORCH_ENABLE_LOGGING=ON. For Android also add "
+        "-DEXECUTORCH_PAL_DEFAULT=posix, or it prints only to logcat.",
     ),
     traits=Traits(portable_kernels=True, in_file_order=True),
 )

@@ -28,9 +28,9 @@ def prepare(job: Job, folder: Path) -> Job:
     if loaded.format == "executorch":
         assert loaded.path
         conversion.refuse_precision_flags_for_native_file(loaded, target)
-        return replace(
-            job, files=(loaded.path,), feeds=make_file_feeds(loaded.source, _declared(loaded.path))
-        )
+        declared = _declared(loaded.path)
+        feeds = make_file_feeds(loaded.source, declared)
+        return replace(job, files=(loaded.path,), feeds=feeds, declared=declared)
     require("executorch", "executorch")
     from layerscope._convert import capture
     from layerscope._readers.pytorch.live import find_precision

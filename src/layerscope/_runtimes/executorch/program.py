@@ -5,9 +5,14 @@ from layerscope._sessions.job import Invocation
 
 
 def build_flags(call: Invocation) -> list[str]:
-    if call.job.loaded.source.batch and not call.job.converted:
+    if call.job.is_resized:
         raise LayerscopeError(
-            "executor_runner runs the sizes that the file declares. Leave --batch out."
+            "executor_runner runs only the sizes that the file declares. Leave --batch out, and "
+            "--input too, or export the model again at the size that you want."
         )
-    threads = [f"--cpu_threads={call.threads}"] if call.threads else []
-    return [f"--model_path={call.model}", f"--num_executions={call.warmup + call.runs}", *threads]
+    runs = call.warmup + call.runs
+    return [
+        f"--model_path={call.model}",
+        f"--num_executions={runs}",
+        f"--cpu_threads={call.threads}",
+    ]

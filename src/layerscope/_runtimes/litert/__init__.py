@@ -19,6 +19,7 @@ RUNTIME = Runtime(
         "model.tflite",
         deferred(__name__, "program.build_flags"),
         times_layers=True,
+        ignored_flags=r"Unconsumed cmdline flags:(.*)",
         note="benchmark_model makes its own random inputs, and counts memory from its own start.",
     ),
     traits=Traits(

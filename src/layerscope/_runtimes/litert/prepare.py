@@ -11,7 +11,7 @@ from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
 from layerscope._convert import conversion
 from layerscope._convert.cache import Metadata, build_cached, versions
-from layerscope._readers.litert import find_precision
+from layerscope._readers.litert import find_precision, input_ports
 from layerscope._request import Loaded, Target
 from layerscope._sessions.job import Job
 
@@ -24,6 +24,7 @@ def prepare(job: Job, folder: Path) -> Job:
         assert loaded.path
         conversion.refuse_precision_flags_for_native_file(loaded, target)
         feeds, precision = _readers.feeds(loaded), find_precision(loaded.path)
+        job = replace(job, declared=input_ports(loaded))
         return replace(job, files=(loaded.path,), feeds=feeds, precision=precision)
     conversion.refuse_precision_flags(
         target,

@@ -23,11 +23,14 @@ def time_kernels(
     timed = [_kernel(layer, row["times"]) for layer, row in rows] or list(trace.kernels)
     if graph and not job.converted:
         return assign_kernels_to_ops(timed, graph, [[kernel.name] for kernel in timed])
-    if graph is None or not rows:
+    if graph is None:
         return tuple(timed)
+    logged = [prod(k.output_shapes[0] or ()) if k.output_shapes else None for k in trace.kernels]
+    sizes = [row["elements"] for _, row in rows] or logged  # benchncnn prints shapes
+    weights = {layer.name: _weight_count(layer) for layer in layers.values()}
     keys = [
-        MatchKey(kernel.kind, (row["elements"], _weight_count(layer)))
-        for kernel, (layer, row) in zip(timed, rows, strict=True)
+        MatchKey(kernel.kind, (size, weights.get(kernel.name)))
+        for kernel, size in zip(timed, sizes, strict=True)
     ]
     pairs = pair_by_order(keys, [_match_key(op) for op in graph.ops])
     hints = [[graph.ops[pairs[n]].name] if n in pairs else [] for n in range(len(timed))]

@@ -24,8 +24,8 @@ def list_files(job: Job, folder: Path) -> dict[str, Path]:
     """Without -I it reads the inputs from a folder beside the model."""
     files = {"model.onnx": job.files[0], **dict(list(name_uploads(job.files).items())[1:])}
     feeds = {} if _can_make_inputs(job) else job.feeds
-    for place, (name, array) in enumerate(feeds.items()):
-        files[f"test_data_set_0/input_{place}.pb"] = file = folder / f"input_{place}.pb"
+    for index, (name, array) in enumerate(feeds.items()):
+        files[f"test_data_set_0/input_{index}.pb"] = file = folder / f"input_{index}.pb"
         file.write_bytes(from_array(array, name).SerializeToString())
     return files
 
@@ -33,7 +33,7 @@ def list_files(job: Job, folder: Path) -> dict[str, Path]:
 def build_flags(call: Invocation) -> list[str]:
     """It writes each run's time to the file that is named last."""
     flags = ["-e", "cpu", "-m", "times", "-r", str(call.warmup + call.runs), "-s"]
-    flags += ["-x", str(call.threads)] if call.threads else []
+    flags += ["-x", str(call.threads)]
     flags += ["-I", "-S", "1"] if _can_make_inputs(call.job) else []
     flags += ["-p", TRACE, "-u", OPTIMIZED] if call.profile else []
     return [*flags, call.model, RESULTS]

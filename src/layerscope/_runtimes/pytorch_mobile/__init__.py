@@ -16,7 +16,6 @@ RUNTIME = Runtime(
         "speed_benchmark_torch",
         "model.ptl",
         deferred(__name__, "program.build_flags"),
-        sets_threads=False,
         note="speed_benchmark_torch fills the inputs with ones.",
     ),
 )

@@ -139,7 +139,11 @@ def _build(
         try:
             return {"log": conversion.run_script("rknn_toolkit", request, work, python)}
         except conversion.ConverterError as error:
-            if "target_platform" not in str(error):
+            if "do_quantization" in str(error):
+                raise LayerscopeError(
+                    f"The {chip} runs only quantised models. Add --int8, with --calibration."
+                ) from error
+            if "Invalid target_platform" not in str(error):
                 raise
             raise LayerscopeError(
                 f"This rknn-toolkit2 does not know the {chip}. Check --chip, or upgrade it."
@@ -150,7 +154,7 @@ def _dataset(samples: Sequence[Mapping[str, Array]], work: Path) -> str | None:
     """A line for each batch, with a file for each input."""
     lines = []
     for number, sample in enumerate(samples):
-        names = [f"sample_{number}_{place}.npy" for place in range(len(sample))]
+        names = [f"sample_{number}_{index}.npy" for index in range(len(sample))]
         for name, array in zip(names, sample.values(), strict=True):
             np.save(work / name, array)
         lines.append(" ".join(names) + "\n")

@@ -25,6 +25,10 @@ _ESTIMATES = (
     "No board was used, so nothing was timed: the cycles are the compiler's estimates, and it "
     "gives none for the CPU's operators. Add --device adb to measure."
 )
+_WITHOUT_LAYER_TIMES = ("rv1103", "rv1103b", "rv1106", "rv1106b")  # they have no perf_debug
+_NO_LAYER_TIMES = (
+    "This chip can't time single layers, so only the compiler's estimates exist for them."
+)
 _ONE_FIGURE = "The toolkit's eval_perf gives one time, so --runs and --warmup have no effect."
 
 
@@ -44,10 +48,11 @@ class ToolkitProgram(Program):
         printed = self._run_on_board(layers=False)
         if not (total := _TOTAL.search(printed)):
             raise RunError(f"eval_perf printed no time: {conversion.error_tail(printed)}")
-        return update_run(run, {"reported_total_us": float(total[1]), "notes": [_ONE_FIGURE]})
+        notes = [_ONE_FIGURE, *[_NO_LAYER_TIMES] * (build.chip in _WITHOUT_LAYER_TIMES)]
+        return update_run(run, {"reported_total_us": float(total[1]), "notes": notes})
 
     def trace(self, runs: int) -> Trace:
-        if self._job.target.is_remote:
+        if self._job.target.is_remote and self._build.chip not in _WITHOUT_LAYER_TIMES:
             return Trace(1, parse_table(self._run_on_board(layers=True))[0])
         return Trace(0, self._build.estimates)
 
