@@ -27,8 +27,9 @@ INPUT = option(
     "input",
     list[str],
     "SHAPE",
-    "[NAME=]SHAPE[:DTYPE] with the batch (1x3x224x224, input_ids=1x128:int64), [NAME=]FILE.npy or "
-    "FILE.npz; once for each input. [3x320x320] is a list of tensors.",
+    "[NAME=]SHAPE[:DTYPE] with the batch (1x3x224x224, input_ids=1x128:int64), a value "
+    "(sr=16000), or a file such as data.npz or photo.jpg; once for each input."
+    " [3x320x320] is a list of tensors.",
     "--input",
     "-i",
 )
@@ -39,7 +40,29 @@ BUILDING = (
     option("class_", str, "NAME", "The transformers class to build for hf:.", "--class"),
     switch("trust", "Allow pickled models and code from a hub, which can do anything."),
 )
-LOADING = (INPUT, CHECKPOINT, *BUILDING)
+PREPARING = (
+    option(
+        "preprocess",
+        str,
+        "SPEC",
+        "How images become inputs: imagenet, yolo, or steps such as resize=256,crop=224,mean=0.5,"
+        "std=0.5,bgr,letterbox.",
+    ),
+    option("tokenizer", str, "NAME", "For text: a tokenizer.json, its folder or a hub name."),
+)
+LOADING = (INPUT, *PREPARING, CHECKPOINT, *BUILDING)
+DATA = (
+    option(
+        "data",
+        str,
+        "PATH",
+        "Measure accuracy on these samples: a folder of images, WAV files or arrays, an .npz, "
+        ".txt, .csv or .jsonl file, or FILE.py:FUNCTION.",
+    ),
+    option("metric", str, "NAME", "top1, top5, cosine, ctc, mask, boxes or FILE.py:FUNCTION."),
+    option("classes", str, "FILE", "The model's classes or characters in order, one on each line."),
+)
+MAX_DROP = option("max_drop", str, "PERCENT", "The most that the metric may fall, such as 1%.")
 
 TOP = option("top", int, "N", "Show only the N costliest rows.")
 ROWS = (
@@ -81,5 +104,5 @@ TIMING = (
 LOWER_PRECISION = (
     switch("int8", "Quantise to 8 bits. This changes the outputs."),
     switch("fp16", "Convert to float16. This changes the outputs."),
-    option("calibration", Path, "PATH", "Samples for --int8: .npy or .npz, or a folder of them."),
+    option("calibration", Path, "PATH", "Samples for --int8, in any form that --data takes."),
 )

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from layerscope._base.errors import LayerscopeError, describe, missing_extra
 from layerscope._base.files import check_input_file
@@ -50,6 +51,13 @@ def build(source: Source, location: str, name: str) -> Source:
         return replace(source, model=made[0], arg=None)
     kwargs = {**keywords, **(source.kwargs or {})}
     return replace(source, model=made[0], arg=None, args=made[1], kwargs=kwargs)
+
+
+def load_object(text: str, what: str) -> Any:
+    """Import what FILE.py:NAME names, such as the user's data or metric."""
+    location, _, name = text.rpartition(":")
+    with _add_to_import_path(check_input_file(location, what).resolve().parent):
+        return _find_attribute(_import_module(location), name, location)
 
 
 @contextmanager

@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import fsum
+from typing import Literal
 
 from layerscope._base.units import plural
 from layerscope._records.model import Kind, Shape
 from layerscope._records.normality import Verdict
 
 NO_RUNTIME = "unknown"  # of a model that failed before its own runtime was known
+
+Against = Literal["labels", "reference"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +129,21 @@ class Generation:
 
 
 @dataclass(frozen=True, slots=True)
+class Accuracy:
+    """A metric from 0 to 1 on the user's samples, with its 95% interval.
+
+    It is measured `against` their labels, or else against the answers of the original model.
+    """
+
+    metric: str
+    value: float
+    low: float
+    high: float
+    samples: int
+    against: Against
+
+
+@dataclass(frozen=True, slots=True)
 class Run:
     """One model on one runtime and device.
 
@@ -156,6 +174,7 @@ class Run:
     noisy: bool = False
     unread_lines: int = 0
     roofline: Roofline | None = None
+    accuracy: Accuracy | None = None
     verdict: Verdict | None = None
     generation: Generation | None = None
     samples_us: tuple[float, ...] = ()
@@ -182,6 +201,20 @@ def describe_run(run: Run) -> str:
     batch = f"batch {run.batch}" if run.batch and run.batch > 1 else None
     details = ", ".join(filter(None, (run.device, threads, batch, run.precision)))
     return f"{run.runtime} ({details})" if details else run.runtime
+
+
+def format_share(share: float) -> str:
+    """Format an accuracy, with more digits near 100%. Only a perfect one is shown as 100%."""
+    if 0.9999 < share < 1 - 1e-7:
+        return "99.99%"
+    return f"{share:.2%}" if 0.99 < share < 1 - 1e-7 else f"{share:.1%}".replace("100.0", "100")
+
+
+def describe_accuracy(accuracy: Accuracy) -> str:
+    """Such as "top1 is 97.5% (95.9% to 98.5%) on 600 samples"."""
+    name = accuracy.metric + " agreement with the original" * (accuracy.against == "reference")
+    value, low, high = map(format_share, (accuracy.value, accuracy.low, accuracy.high))
+    return f"{name} is {value} ({low} to {high}) on {plural(accuracy.samples, 'sample')}"
 
 
 def kernel_title(kernel: Kernel) -> str:

@@ -58,6 +58,7 @@ def bind_inputs(ports: Sequence[Port], source: Source, *, resizable: bool = Fals
     """
     binding, batch = Binding(list(ports)), source.batch
     for port, spec in _pair_inputs(ports, given_inputs(source)):
+        spec = _as_scalar(port, spec)
         if port.dims is None or port.batch_axis is not None:
             spec = _set_batch(spec, port.batch_axis or 0, batch)
         binding.settle(port, _check_input(port, spec, resizable))
@@ -106,6 +107,19 @@ def _pair_inputs(ports: Sequence[Port], specs: Sequence[InputSpec]) -> list[tupl
 def _join(items: list[str], separator: str = ", ", limit: int = 8) -> str:
     more = [f"and {len(items) - limit} more"] if len(items) > limit else []
     return separator.join(items[:limit] + more)
+
+
+def _as_scalar(port: Port, spec: InputSpec) -> InputSpec:
+    """Read `sr=16000` as a value, if the model declares one number there and so it is no shape."""
+    if not port.is_tensor or port.dims not in ((), (1,)) or spec.items or port.accepts(spec.shape):
+        return spec
+    if spec.data is None and len(spec.shape) == 1 and not spec.dtype:
+        value = np.array(spec.shape[0])
+    elif spec.data is not None and not spec.shape:
+        value = make_array(spec)
+    else:
+        return spec
+    return replace(spec, shape=(1,) * len(port.dims), data=value.reshape((1,) * len(port.dims)))
 
 
 def _check_input(port: Port, spec: InputSpec, resizable: bool) -> InputSpec:

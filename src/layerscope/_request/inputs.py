@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,7 +25,13 @@ MAX_ELEMENTS = 2**40
 MAX_ARRAY_BYTES = 8 * 10**9
 """The largest input that is really made."""
 
-_FORMS = "such as 1x3x224x224, input_ids=1x128:int64, [3x320x320] or data.npy"
+ARRAY_SUFFIXES = (".npy", ".npz")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+SOUND_SUFFIXES = (".wav", ".flac", ".ogg")
+_SAMPLE_SUFFIXES = (*IMAGE_SUFFIXES, *SOUND_SUFFIXES, ".txt", ".csv", ".tsv", ".jsonl")
+
+_FORMS = "such as 1x3x224x224, input_ids=1x128:int64, [3x320x320], data.npy or photo.jpg"
+_VALUE = re.compile(r"true|false|0|[-+]?(\d+\.\d*|\.\d+|\d+(?=e))(e[-+]?\d+)?", re.IGNORECASE)
 # fmt: off
 _DTYPE_ALIASES = {
     "float": "float32", "fp32": "float32", "f32": "float32", "half": "float16", "fp16": "float16",
@@ -39,7 +46,8 @@ class InputSpec:
     """One input. `dtype` is None where the model should decide.
 
     `data` holds the user's own values, as a numpy array or a framework's tensor. A list of
-    tensors has its members in `items` and no shape of its own.
+    tensors has its members in `items` and no shape of its own. A `file`, such as an image, is
+    read only once the model is known.
     """
 
     shape: Shape = ()
@@ -47,6 +55,7 @@ class InputSpec:
     dtype: str | None = None
     data: Any = field(default=None, compare=False, repr=False)
     items: "tuple[InputSpec, ...]" = ()
+    file: str | None = None
 
 
 def parse_inputs(value: object) -> tuple[InputSpec, ...]:
@@ -88,17 +97,35 @@ def _name_input(name: str, specs: list[InputSpec], given: object) -> InputSpec:
 def _parse_text(text: str) -> list[InputSpec]:
     name, _, form = ("", "", text) if os.path.isfile(text) else text.strip().rpartition("=")
     form = form.strip()
-    if form.lower().endswith((".npy", ".npz")) or os.path.isfile(form):
+    is_folder = os.path.isdir(os.path.expanduser(form)) and not re.fullmatch(r"[\dx]+", form)
+    if form.lower().endswith(_SAMPLE_SUFFIXES) or ".py:" in form or is_folder:
+        specs = [InputSpec(file=form)]
+    elif name and _VALUE.fullmatch(form):
+        specs = [_parse_scalar(form.lower())]
+    elif form.lower().endswith(ARRAY_SUFFIXES) or os.path.isfile(form):
         specs = _read_file(form)
         if name and len(specs) > 1:
             raise LayerscopeError(f"{form} names its own arrays. Leave out '{name}='.")
-    elif listed := re.fullmatch(r"\[(.*[xX×].*)\](:\w+)?", form):
+    elif listed := re.fullmatch(r"\[(.*[xX×].*)\](:\w+)?", _to_ascii(form)):
         members = [member.strip() for member in listed[1].split(",")]
         forms = [member if ":" in member else member + (listed[2] or "") for member in members]
         specs = [InputSpec(items=tuple(map(_parse_shape, forms)))]
     else:
-        specs = [_parse_shape(form)]
+        specs = [_parse_shape(_to_ascii(form))]
     return [replace(spec, name=name.strip()) for spec in specs] if name else specs
+
+
+def _to_ascii(form: str) -> str:
+    """Replace the full-width commas, brackets and digits that Chinese and Japanese input gives."""
+    return unicodedata.normalize("NFKC", form).replace("、", ",")
+
+
+def _parse_scalar(form: str) -> InputSpec:
+    """Read a value that can't be a shape. Whether 16000 is one depends on the model."""
+    import numpy as np
+
+    value = {"true": True, "false": False, "0": 0}.get(form)
+    return _parse_value(np.array(np.float32(form) if value is None else value))[0]
 
 
 def _parse_shape(form: str) -> InputSpec:

@@ -9,7 +9,8 @@ from typing import Any, TypedDict
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
-from layerscope._request.inputs import InputSpec, parse_inputs
+from layerscope._request.inputs import Array, InputSpec, parse_inputs
+from layerscope._request.preprocess import parse_preprocess
 
 USUAL_INPUTS = "Took the model's usual inputs"
 """The start of the note that is added when no input was given."""
@@ -25,6 +26,8 @@ class ModelOptions(TypedDict, total=False):
     pretrained: bool
     class_: str | None
     trust: bool
+    preprocess: str | None
+    tokenizer: PathLike | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Source:
 
     `args` and `kwargs` go to its forward in place of `inputs`; `arg` goes to its constructor.
     `batch` replaces the first dimension of every input, whether given or known to the model.
+    `preprocess` and `tokenizer` turn images and text into inputs. `sample` has values from the
+    user's data for the call of a PyTorch module; an empty one says that they will follow.
     """
 
     model: Any
@@ -45,6 +50,9 @@ class Source:
     class_: str | None = None
     trust: bool = False
     batch: int | None = None
+    preprocess: str | None = None
+    tokenizer: PathLike | None = None
+    sample: Mapping[str, Array] | None = None
 
     @classmethod
     def of(cls, model: object, inputs: object, options: ModelOptions) -> "Source":
@@ -56,6 +64,8 @@ class Source:
             "arg": _parse_constructor_arguments(options.get("arg")),
         }
         source = cls(model, parse_inputs(inputs), **fields)
+        if source.preprocess is not None:
+            parse_preprocess(source.preprocess)
         if source.inputs and source.args is not None:
             raise LayerscopeError("Give the inputs either as shapes or as args=, not as both.")
         if source.args is not None and not isinstance(source.args, tuple | list):

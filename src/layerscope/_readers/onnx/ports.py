@@ -1,5 +1,8 @@
 """Reads the inputs that an ONNX file declares."""
 
+import ast
+import re
+from contextlib import suppress
 from math import prod
 
 import onnx
@@ -10,7 +13,15 @@ from layerscope._request import Port, Source
 from layerscope._request.binding import CACHE_INPUT, Binding, bind_inputs, require_sizes
 from layerscope._request.inputs import MAX_ELEMENTS
 
-__all__ = ["CACHE_INPUT", "Binding", "Port", "bind", "declared_ports", "require_sizes"]
+__all__ = [
+    "CACHE_INPUT",
+    "Binding",
+    "Port",
+    "bind",
+    "declared_classes",
+    "declared_ports",
+    "require_sizes",
+]
 
 
 def bind(graph: onnx.GraphProto, source: Source) -> Binding:
@@ -22,6 +33,17 @@ def declared_ports(graph: onnx.GraphProto) -> list[Port]:
     stored = {tensor.name for tensor in graph.initializer}
     stored.update(tensor.values.name for tensor in graph.sparse_initializer)
     return [_read_port(info.name, info.type) for info in graph.input if info.name not in stored]
+
+
+def declared_classes(model: onnx.ModelProto) -> list[str]:
+    """List the characters or classes in the metadata, as PaddleOCR and Ultralytics store them."""
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    if characters := metadata.get("character"):
+        return re.split(r"\r?\n", characters.strip("\r\n"))
+    with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+        names = ast.literal_eval(metadata.get("names", ""))
+        return [str(names[number]) for number in range(len(names))]
+    return []
 
 
 def _read_port(name: str, declared: onnx.TypeProto) -> Port:

@@ -9,7 +9,7 @@ import importlib
 from types import ModuleType
 
 from layerscope._records import Graph
-from layerscope._request import Array, Loaded, Source
+from layerscope._request import Array, Loaded, Port, Source
 
 
 def load(source: Source, format: str, *, run: bool) -> Loaded:
@@ -25,6 +25,11 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
 def feeds(loaded: Loaded) -> dict[str, Array]:
     arrays: dict[str, Array] = _reader(loaded.format).feeds(loaded)
     return arrays
+
+
+def input_ports(loaded: Loaded) -> list[Port]:
+    ports: list[Port] = _reader(loaded.format).input_ports(loaded)
+    return ports
 
 
 def _reader(format: str) -> ModuleType:

@@ -80,6 +80,11 @@ def _specs(loaded: Loaded, program: Program) -> tuple[InputSpec, ...]:
     return tuple(binding.specs[port.name] for port in binding.ports)
 
 
+def input_ports(loaded: Loaded) -> list[Port]:
+    assert loaded.path
+    return _ports(_read_program(loaded.path))
+
+
 def feeds(loaded: Loaded) -> dict[str, Array]:
     assert loaded.path
     return make_feeds(bind(_ports(_read_program(loaded.path)), loaded.source))

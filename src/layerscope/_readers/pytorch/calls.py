@@ -14,7 +14,7 @@ from layerscope._base import units
 from layerscope._base.errors import LayerscopeError
 from layerscope._readers.pytorch import internals, nested
 from layerscope._readers.pytorch.weights import dtype_name
-from layerscope._request import InputSpec, make_array
+from layerscope._request import Feeds, InputSpec, make_array, parse_inputs
 
 _MAX_EAGER_VALUES = 2**22
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -151,6 +151,20 @@ def fill_meta_inputs(module: nn.Module, call: ModelCall) -> ModelCall:
     return (
         ModelCall(*nested.map_tensors(lambda t: made.get(id(t), t), tuple(call))) if made else call
     )
+
+
+def with_sample(module: nn.Module, call: ModelCall, sample: Feeds) -> ModelCall:
+    """Return the call with a sample's arrays in place of its tensors, or added to them."""
+    device, dtype = input_device_and_dtype(module)
+    fresh = {str(s.name): _from_array(s, device, dtype) for s in parse_inputs(sample)}
+    old = named_inputs(module, call)
+    changed = {id(t): fresh.pop(name).to(t.dtype) for name, t in old if name in fresh}
+    args, kwargs = nested.map_tensors(lambda t: changed.get(id(t), t), tuple(call))
+    names = signature(module).positional
+    for name in list(fresh):
+        if name == (names[len(args)] if len(args) < len(names) else f"input_{len(args)}"):
+            args = (*args, fresh.pop(name))
+    return ModelCall(args, {**kwargs, **fresh})
 
 
 def with_batch(call: ModelCall, batch: int) -> ModelCall:

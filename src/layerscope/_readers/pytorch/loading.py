@@ -49,6 +49,8 @@ def load(source: Source, format: str, *, run: bool) -> Loaded:
         call, notes = _build_call(source, model, module)
         if source.batch:
             call = calls.with_batch(call, source.batch)
+        if source.sample:
+            call = calls.with_sample(module, call, source.sample)
         if notes:
             notes = (notes[0].format(calls.describe_inputs(module, call)), *notes[1:])
         if run:
@@ -124,7 +126,8 @@ def _build_call(
     specs = _add_default_inputs(source, module)
     specs, notes = _fill_length_inputs(specs, calls.spec_names(module, specs))
     call = choose_input_dtypes(module, specs, source.kwargs or {})
-    _check_required_inputs(module, call)
+    if source.sample is None:
+        _check_required_inputs(module, call)
     if len(specs) > len(source.inputs):
         return call, (USUAL_INPUTS + ": {}. Choose others with --input.", *notes)
     return call, notes
