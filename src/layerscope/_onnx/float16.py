@@ -32,8 +32,11 @@ def convert_to_float16(model: ir.Model) -> None:
         schema, inputs = onnx.defs.get_schema(node.op_type, editor.opset), list(node.inputs)
         for index, value in _values_of_type(kind, schema.inputs, node.inputs):
             inputs[index] = halves[value] = halves.get(value) or _to_half(editor, value)
-        twin = editor.like(node, *inputs, results=len(node.outputs)).producer()
+        twin = editor.like(node, *inputs).producer()
         assert twin is not None
+        twin.resize_outputs(len(node.outputs))
+        for index, value in enumerate(twin.outputs[1:], 1):
+            value.name = f"{twin.outputs[0].name}_{index}"
         results = list(twin.outputs)
         for old, new in zip(node.outputs, results, strict=True):
             new.meta["dtype"] = e.dtype(old)
