@@ -1,20 +1,21 @@
 """Converts a whole model to int8, with ONNX Runtime's quantiser, or to float16."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass, RemoveUnusedOpsetsPass
+from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
 from layerscope._base.errors import LayerscopeError, RunError, describe
 from layerscope._base.silence import silence
 from layerscope._onnx import cleanup, interface, storage
 from layerscope._onnx.editing import is_constant
 from layerscope._onnx.float16 import convert_to_float16
+from layerscope._onnx.quantization.prepare import PER_CHANNEL_OPSET, prepare_model
+from layerscope._onnx.structure import foreign_operators
 from layerscope._request import Array
 
-_PER_CHANNEL_OPSET = 13
 _LAYERS = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
 # The dynamic quantiser's others become ONNX Runtime's own operators.
 _DYNAMIC = ["Conv", "MatMul", "Gather"]
@@ -53,41 +54,53 @@ def convert_precision(
 
 
 def quantize_model(
-    model: ir.Model, calibration: Sequence[Mapping[str, Array]], folder: Path
+    model: ir.Model,
+    calibration: Sequence[Mapping[str, Array]],
+    folder: Path,
+    keep_float: Collection[str] = (),
 ) -> ir.Model:
     """Return an int8 copy of the model. `folder` must exist for as long as the copy is used."""
-    from onnxruntime import quantization
+    from onnxruntime import __version__, quantization
 
-    cleanup.normalize(model)
+    model = prepare_model(model)
     source, target = folder / "float.onnx", folder / "int8.onnx"
-    if model.opset_imports.get("", 0) < _PER_CHANNEL_OPSET and not storage.is_large(model):
-        model = cleanup.upgrade_opset(model, _PER_CHANNEL_OPSET)
-    NameFixPass()(model)  # the quantiser knows nodes by name
     storage.save(model, source)
     options = {
-        "per_channel": model.opset_imports.get("", 0) >= _PER_CHANNEL_OPSET,
+        "per_channel": model.opset_imports.get("", 0) >= PER_CHANNEL_OPSET,
         # x86 processors without VNNI saturate when 8-bit weights meet 8-bit activations.
         "reduce_range": True,
         "weight_type": quantization.QuantType.QInt8,
         "use_external_data_format": storage.is_large(model),
     }
+    # Shape inference stops at ONNX Runtime's own operators, so the type after them is given.
+    extra = {"DefaultTensorType": ir.DataType.FLOAT.value} if foreign_operators(model) else {}
     if calibration:
         attention = _has_attention(model)
         # There, rounding the results of MatMul as well doubles the output error.
-        exact = {"OpTypesToExcludeOutputQuantization": ["MatMul"]}
+        exact = {"OpTypesToExcludeOutputQuantization": ["MatMul"]} if attention else {}
+        excluded = _nodes_after_last_layer(model) + (_attention_matmuls(model) if attention else [])
         quantization.quantize_static(
             source,
             target,
             _Batches(calibration),
             activation_type=quantization.QuantType.QUInt8,  # int8 ones run slower on x86
             op_types_to_quantize=_LAYERS if attention else None,
-            nodes_to_exclude=_nodes_after_last_layer(model)
-            + (_attention_matmuls(model) if attention else []),
-            extra_options=exact if attention else None,
+            nodes_to_exclude=[*excluded, *keep_float],
+            extra_options={**extra, **exact},
             **options,
         )
     else:
-        quantization.quantize_dynamic(source, target, op_types_to_quantize=_DYNAMIC, **options)
+        is_old = tuple(map(int, __version__.split(".")[:2])) < (1, 24)
+        if is_old and any(node.op_type == "Conv" for node in model.graph):
+            options["weight_type"] = quantization.QuantType.QUInt8  # all that its ConvInteger takes
+        quantization.quantize_dynamic(
+            source,
+            target,
+            op_types_to_quantize=_DYNAMIC,
+            nodes_to_exclude=list(keep_float),
+            extra_options=extra,
+            **options,
+        )
     model = storage.load(target)
     model.graph.sort()
     cleanup.prune(model)
