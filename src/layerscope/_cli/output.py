@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, NoReturn
 import typer
 
 from layerscope import _render
-from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike, check_output_file, protect_inputs
+from layerscope._cli.progress import progress_shown
 from layerscope._records import ReportData
-from layerscope._render.blocks import Message, printable
+from layerscope._render.blocks import Message
 from layerscope._render.sections.messages import messages
 from layerscope._render.terminal import Terminal
 
@@ -81,23 +81,6 @@ def _print(report: ReportData, format: FormatName) -> None:
         alerts += [Message(f"Failed: {check.subject}: {check.message}") for check in failed]
         if alerts:
             print(Terminal(None).draw(alerts), file=sys.stderr)
-
-
-@contextmanager
-def progress_shown() -> Iterator[None]:
-    if not sys.stderr.isatty():
-        yield
-        return
-    from rich.console import Console
-    from rich.text import Text
-
-    # Its own descriptor keeps the spinner going while a framework's chatter is being silenced.
-    with (
-        open(os.dup(sys.stderr.fileno()), "w", encoding="utf-8") as screen,
-        Console(file=screen).status("Starting") as status,
-        progress.listening(lambda text: status.update(Text(printable(text)))),
-    ):
-        yield
 
 
 @contextmanager

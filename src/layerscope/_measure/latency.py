@@ -82,7 +82,7 @@ def _has_spare_memory() -> bool:
 
 def _take_turns(group: "list[_Trial]") -> None:
     for number in range(ROUNDS):
-        progress.step(f"Timing: round {number + 1} of {ROUNDS}")
+        progress.update(f"Timing: round {number + 1} of {ROUNDS}")
         shift = number % len(group)
         for trial in group[shift:] + group[:shift]:
             trial.take_turn(number, settle=len(group) > 1)
