@@ -68,7 +68,7 @@ REWRITES: Mapping[str, Rewrite] = {
     ),
     "fold-scales": Rewrite(
         (
-            affine.fold_channelwise,
+            affine.fold_into_previous,
             affine.fold_into_next,
             affine.merge_into_batchnorm,
             affine.merge_gate_residual,

@@ -26,7 +26,7 @@ class Affine(NamedTuple):
     shift: Array
 
 
-def fold_channelwise(editor: Editor, node: ir.Node) -> ir.Value | None:
+def fold_into_previous(editor: Editor, node: ir.Node) -> ir.Value | None:
     """Fold a Mul, Div, Add or Sub with a constant into the convolution before it."""
     for data in node.inputs if e.is_op(node, "Mul", "Div", "Add", "Sub") else ():
         layer = convolutions.foldable_layer(data)
@@ -37,6 +37,13 @@ def fold_channelwise(editor: Editor, node: ir.Node) -> ir.Value | None:
             scale, shift = (np.broadcast_to(part, channels) for part in step[1:])
             return convolutions.scale_outputs(editor, layer, scale, shift)
     return None
+
+
+def fold_channelwise(editor: Editor, node: ir.Node) -> ir.Value | None:
+    """Do the same only for a constant with a value for each channel, such as a bias."""
+    tensors = (value.const_value for value in node.inputs if value is not None)
+    vector = any(tensor is not None and tensor.size > 1 for tensor in tensors)
+    return fold_into_previous(editor, node) if vector else None
 
 
 def fold_into_next(editor: Editor, node: ir.Node) -> ir.Value | None:
