@@ -13,6 +13,7 @@ import typer
 from layerscope import _render
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike, check_output_file, protect_inputs
+from layerscope._cli.console import enable_color, is_one_screen
 from layerscope._cli.progress import progress_shown
 from layerscope._records import ReportData
 from layerscope._render.blocks import Message
@@ -63,9 +64,7 @@ def exit_status(report: ReportData) -> int:
 
 
 def _print(report: ReportData, format: FormatName) -> None:
-    color = (
-        sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    )
+    color = enable_color()
     try:
         print(_render.render(report, format, color=color), flush=True)
     except OSError as error:
@@ -75,7 +74,7 @@ def _print(report: ReportData, format: FormatName) -> None:
         raise LayerscopeError(
             f"Can't write to standard output: {error.strerror}. Send it somewhere else."
         ) from error
-    if format != FormatName.table or not os.path.sameopenfile(1, 2):  # else they are there already
+    if format != FormatName.table or not is_one_screen():  # else they are there already
         failed = [check for check in report.checks if not check.passed]
         alerts = [message for message in messages(report) if message.level != "note"]
         alerts += [Message(f"Failed: {check.subject}: {check.message}") for check in failed]

@@ -1,11 +1,11 @@
 """An input as a model file declares it."""
 
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from layerscope._base import units
+from layerscope._base.shell import join_command
 
 Dim = int | str
 """A size, or the symbol of a free dimension ("?" if it has none)."""
@@ -60,4 +60,4 @@ class Port(NamedTuple):
         dims = ("?",) * 4 if self.dims is None else self.dims
         usual = [1, 3, 224, 224] if len(dims) == 4 else [1] + [128] * len(dims)
         sizes = [dim if isinstance(dim, int) else usual[axis] for axis, dim in enumerate(dims)]
-        return f"--input {shlex.quote(f'{self.name}={units.shape(sizes)}')}"
+        return join_command(["--input", f"{self.name}={units.shape(sizes)}"])

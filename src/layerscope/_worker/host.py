@@ -22,9 +22,24 @@ def processor() -> str:
     return f"{name or 'unknown'} ({platform.machine()}, {usable_cores()} cores)"
 
 
+def pin_to_cores(cores: list[int]) -> None:
+    if sys.platform == "win32":
+        import psutil
+
+        psutil.Process().cpu_affinity(cores)
+    elif hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
+    else:
+        raise RuntimeError("This system can't pin a process to cores. Leave --cores out.")
+
+
 def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
+    if sys.platform == "win32":
+        import psutil
+
+        return len(psutil.Process().cpu_affinity())
     return os.cpu_count() or 1
 
 

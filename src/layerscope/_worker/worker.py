@@ -39,7 +39,7 @@ class Worker:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
         if request["cores"]:
-            os.sched_setaffinity(0, request["cores"])
+            host.pin_to_cores(request["cores"])
         self._feeds = _read_feeds(request["feeds"], request["payload"])
         module = importlib.import_module(request["adapter"], f"{__package__}.adapters")
         start = perf_counter_ns()
