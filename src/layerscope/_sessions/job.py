@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from layerscope._analysis.layer_errors.taps import Taps
 from layerscope._records import Graph, Kernel, Run
 from layerscope._records.traits import Traits
 from layerscope._request import Array, Feeds, Loaded, Outputs, Port, Schedule, Source, Target
@@ -40,6 +41,8 @@ class Runtime:
     cuda: bool = False
     kernels: Callable[["Job", Graph | None, int, float | None], tuple[Kernel, ...]] | None = None
     """Times the kernels in some runs, within a time limit, and assigns them to the graph."""
+    expose_taps: Callable[["Job", Path], tuple["Job", Taps]] | None = None
+    """Returns a job that also outputs the model's inner tensors, with its files in the folder."""
     write: Callable[["Job", Path], "Export"] | None = None
     """Writes the model for `export`. By default the job's files are copied."""
     paired_suffix: str | None = None

@@ -14,6 +14,7 @@ RUNTIME = Runtime(
     distributions=("ncnn",),
     extra="ncnn",
     converter="pnnx",
+    expose_taps=deferred(__name__, "taps.expose_taps"),
     kernels=deferred(__name__, "kernels.time_kernels"),
     paired_suffix=".param",
     tool=Tool(

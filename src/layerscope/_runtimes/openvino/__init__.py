@@ -13,6 +13,7 @@ RUNTIME = Runtime(
     package="openvino",
     distributions=("openvino",),
     extra="openvino",
+    expose_taps=deferred(__name__, "taps.expose_taps"),
     kernels=deferred(__name__, "kernels.time_kernels"),
     write=deferred(__name__, "prepare.write"),
     paired_suffix=".xml",

@@ -1,0 +1,141 @@
+"""Finds the layers at which a model begins to differ from its reference, for `--layers`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from layerscope._analysis.layer_errors.errors import LayerErrors
+from layerscope._analysis.layer_errors.pairing import pair_taps
+from layerscope._analysis.layer_errors.taps import Tensors
+from layerscope._analysis.outputs.comparison import TOLERANCES, compare_outputs
+from layerscope._base import progress
+from layerscope._base import units as units
+from layerscope._base.errors import LayerscopeError
+from layerscope._measure.inspection import (
+    Inspected,
+    can_be_reference,
+    open_inspected,
+    open_reference_model,
+)
+from layerscope._records import Comparison, ReportData
+from layerscope._request import Array, Feeds, Loaded, Outputs
+from layerscope._sessions.job import Job, Runtime
+
+MAX_SAMPLES = 4
+_NOT_COMPARED = "The layers were not compared: "
+
+
+def check_inspectable(reference: Loaded, runtime: Runtime) -> None:
+    """Refuse `--layers` before any slow work, where it can't be done."""
+    if not can_be_reference(reference):
+        raise LayerscopeError(
+            f"--layers runs the layers of the first model one by one, which needs an ONNX file or "
+            f"a PyTorch model, and {reference.name} is neither. Give such a model first."
+        )
+    if not (runtime.expose_taps or "torch" in runtime.native_formats):
+        raise LayerscopeError(
+            f"--layers can't read the tensors inside a model on {runtime.name}. Leave it out, or "
+            "compare with the model as an ONNX file."
+        )
+
+
+def add_layer_errors(
+    report: ReportData,
+    reference: Loaded,
+    job: Job,
+    outputs: tuple[Outputs, Outputs],
+    samples: Iterable[Feeds],
+    folder: Path,
+    timeout: float | None = None,
+) -> ReportData:
+    """Add the error of each layer of `job`, and findings for the layers that do the harm.
+
+    `outputs` are those of both models on their own input, from runs that read no inner tensor.
+    """
+    progress.step(f"Comparing the layers of {reference.name}")
+    try:
+        a = open_reference_model(reference, folder)
+        with open_inspected(job, folder, timeout) as b:
+            errors, warnings = _collect(a, b, outputs, samples)
+    except LayerscopeError as error:
+        return replace(report, warnings=(*report.warnings, f"{_NOT_COMPARED}{error}"))
+    comparison = report.comparison or Comparison(reference.name, Path(report.output or "").name)
+    findings = errors.findings()
+    note = f"The layers were compared on {units.plural(errors.samples, 'input')}."
+    if not findings:
+        note += " No single layer adds an error that matters to the outputs."
+    return replace(
+        report,
+        comparison=replace(comparison, layer_errors=errors.rows()),
+        findings=(*findings, *report.findings),
+        notes=(*report.notes, note),
+        warnings=(*report.warnings, *warnings),
+    )
+
+
+def _collect(
+    a: Inspected, b: Inspected, outputs: tuple[Outputs, Outputs], samples: Iterable[Feeds]
+) -> tuple[LayerErrors, list[str]]:
+    """Pair the taps on the models' own input, and measure them on the samples, or else on that."""
+
+    def replay(feeds: Feeds, given: Tensors) -> Tensors:
+        return a.run(feeds, given)[1]
+
+    (seen_a, expected), (seen_b, actual) = a.run(a.feeds, {}), b.run(b.feeds, {})
+    if not (a.taps and b.taps):
+        raise LayerscopeError("there is no float tensor inside the model to read.")
+    if compare_outputs(
+        _name_like(outputs[0], seen_a), _name_like(outputs[0], a.run(a.feeds, {})[0])
+    ).fault:
+        raise LayerscopeError("the reference gives other outputs in each run.")
+    warnings = _check_undisturbed(outputs, seen_a, seen_b)
+    pairs = pair_taps(a.taps, b.taps, expected, actual, partial(replay, a.feeds))
+    weighted = [name for name, tap in a.taps.items() if tap.weighted]
+    if 2 * len(pairs) < len(weighted) or not pairs:
+        warnings.append(
+            f"Only {len(pairs)} of the {len(a.taps)} tensors inside the reference have a match in "
+            "the other model. The two may differ in many layers, and only the first is named."
+        )
+    errors = LayerErrors(a.taps, b.taps, pairs)
+    for sample in islice(samples, MAX_SAMPLES):
+        feeds = _feed_like(a.feeds, sample)
+        actual = b.run(_feed_like(b.feeds, sample), {})[1]
+        errors.add_sample(replay(feeds, {}), actual, partial(replay, feeds))
+    if not errors.samples:
+        errors.add_sample(expected, actual, partial(replay, a.feeds))
+    return errors, warnings
+
+
+def _feed_like(own: Feeds, sample: Feeds) -> Feeds:
+    """Give a sample the names and types of a model's own inputs."""
+    values = [sample[name] for name in own] if own.keys() <= sample.keys() else sample.values()
+    return {n: np.asarray(value, own[n].dtype) for n, value in zip(own, values, strict=False)}
+
+
+def _name_like(outputs: Outputs, values: Sequence[Array]) -> Outputs:
+    return dict(zip(outputs, map(np.asarray, values), strict=False))
+
+
+def _check_undisturbed(
+    outputs: tuple[Outputs, Outputs], seen_a: Sequence[Array], seen_b: Sequence[Array]
+) -> list[str]:
+    """Reading a tensor stops the runtime from fusing layers there, which can hide a fault."""
+    before = compare_outputs(*outputs).relative
+    after = compare_outputs(_name_like(outputs[0], seen_a), _name_like(outputs[1], seen_b)).relative
+    if before is None or after is None:
+        is_same = before == after
+    else:
+        is_same = max(before, after) <= 2 * min(before, after) + TOLERANCES["float32"]
+    if is_same:
+        return []
+    texts = ["NaN or another shape" if e is None else units.percent(e) for e in (before, after)]
+    return [
+        "Reading the inner tensors changed the error of the outputs from {} to {}, because it "
+        "stops the runtime from fusing layers. The layer errors describe the unfused model.".format(
+            *texts
+        )
+    ]
