@@ -167,7 +167,7 @@ class Evaluator:
         def send() -> Iterator[Feeds]:
             for batch in islice(part.batches(), calls):
                 waiting.append(batch)
-                yield _adapt_feeds(batch.feeds, job.feeds)
+                yield adapt_feeds(batch.feeds, job.feeds)
 
         try:
             for outputs in session.infer_each(send()):
@@ -176,7 +176,7 @@ class Evaluator:
                     yield item, _select_row(outputs, row, part.batch)
                     if (done := done + 1) % _PROGRESS_EVERY == 1:
                         total = f" of {part.size:,}" if part.size else ""
-                        progress.step(f"Scoring {job.loaded.name}: sample {done:,}{total}")
+                        progress.update(f"Scoring {job.loaded.name}: sample {done:,}{total}")
         except RunError as error:
             if not waiting:
                 raise
@@ -220,7 +220,7 @@ def _reference_answer(results: Mapping[int, _ReferenceResult], item: Item) -> ob
     return answer
 
 
-def _adapt_feeds(feeds: Feeds, timed: Feeds) -> Feeds:
+def adapt_feeds(feeds: Feeds, timed: Feeds) -> Feeds:
     """Give the feeds the names and types of the job's own. A converter may have changed them."""
     if not timed.keys() <= feeds.keys():
         if len(feeds) != len(timed):

@@ -29,6 +29,7 @@ from layerscope._records.model import (
     WeightValues,
 )
 from layerscope._records.normality import Answer, Verdict
+from layerscope._records.precision import FloatReason, LayerPrecision
 from layerscope._records.report import SCHEMA, ReportData, View
 from layerscope._records.run import (
     NO_RUNTIME,
@@ -78,6 +79,7 @@ __all__ = [
     "Decoding",
     "Effect",
     "Finding",
+    "FloatReason",
     "Generation",
     "Graph",
     "Kernel",
@@ -85,6 +87,7 @@ __all__ = [
     "Latency",
     "Layer",
     "LayerChange",
+    "LayerPrecision",
     "Model",
     "Module",
     "Op",

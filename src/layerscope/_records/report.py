@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from layerscope._records.model import Model
+from layerscope._records.precision import LayerPrecision
 from layerscope._records.run import Roofline, Run
 from layerscope._records.verdicts import Candidate, Check, Comparison, Finding
 
@@ -39,6 +40,8 @@ class ReportData:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     view: View = View()
+    output_precision: str | None = None
+    layer_precisions: tuple[LayerPrecision, ...] = ()
 
     def model_of(self, run: Run) -> Model | None:
         """A model that was counted at several batch sizes is told by the run's."""

@@ -11,6 +11,7 @@ from layerscope._render.sections.kernels import time_facts, time_tables
 from layerscope._render.sections.layers import layer_table
 from layerscope._render.sections.messages import check_facts, messages
 from layerscope._render.sections.models import model_facts, models_table
+from layerscope._render.sections.precision import describe_output
 from layerscope._render.sections.runs import runs_blocks
 
 
@@ -28,7 +29,7 @@ def document(report: ReportData) -> Iterator[Block]:
     yield check_facts(report)
     yield from messages(report)
     if report.output:
-        yield Message(f"Wrote {report.output}")
+        yield Message(describe_output(report))
 
 
 def kernel_blocks(report: ReportData) -> Iterator[Block]:

@@ -10,6 +10,7 @@ from layerscope._records import (
     Model,
     ReportData,
     Run,
+    describe_accuracy,
     describe_run,
     run_title,
 )
@@ -80,18 +81,21 @@ def _optimised(report: ReportData, chosen: Candidate) -> Iterator[str]:
         )
         return
     speed = Speed.of(report.comparison) if report.comparison else Speed(None, None, chosen.ratio)
-    yield f"The optimised model {_speed_clause(speed, 'the original')}{_effect_clause(chosen)}"
+    effect = _effect_clause(chosen, run_of(report, chosen))
+    yield f"The optimised model {_speed_clause(speed, 'the original')}{effect}"
     steps = chosen.steps[:MAX_LISTED_STEPS]
     more = len(chosen.steps) - len(steps)
     if steps:
         yield f"Changes: {', '.join(steps)}" + f" and {more} more" * (more > 0)
 
 
-def _effect_clause(chosen: Candidate) -> str:
+def _effect_clause(chosen: Candidate, run: Run | None) -> str:
     if chosen.effect == "retrain":
         return ", but it computes something else and needs retraining"
     if chosen.effect in ("exact", "rounding"):
         return ", with the same outputs"
+    if run and run.accuracy:
+        return f", and its {describe_accuracy(run.accuracy)}"
     error = chosen.relative_error
     return f", but its outputs differ{f' by {format_error(error)}' if error else ''}"
 

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from layerscope._base import units
-from layerscope._records import Candidate, ReportData, Run, describe_run
+from layerscope._records import Candidate, ReportData, Run, describe_run, format_share
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
+from layerscope._render.sections.precision import precision_tables
 from layerscope._render.sections.speed import Speed, format_factor
 
 _EFFECTS = {"retrain": "needs retraining", "calibrate": "lossy", "depends": "lossy"}
@@ -34,6 +35,7 @@ def choice_pairs(report: ReportData) -> Iterator[tuple[str, str | None]]:
 def candidate_blocks(report: ReportData) -> Iterator[Block]:
     if report.candidates:
         yield _candidates_table(report)
+        yield from precision_tables(report)
         names: dict[str, list[str]] = defaultdict(list)
         for row in (row for row in report.candidates if not row.passed):
             names[row.verdict].append(row.name)
@@ -63,11 +65,16 @@ def _candidates_table(report: ReportData) -> Table:
             return None
         return (latency(row) or 0) / row.ratio.value or None
 
+    def accuracy(row: Candidate) -> str:
+        run = run_of(report, row)
+        return format_share(run.accuracy.value) if run and run.accuracy else ""
+
     columns: list[Column[Candidate]] = [
         Column("Candidate", lambda row: row.name, number=False),
         Column.figure("Latency", units.duration, latency),
         Column.figure("Original", units.duration, original_then),
         Column.figure("Speed-up", lambda factor: f"{format_factor(factor)}x", speed_up),
+        Column("Accuracy", accuracy),
         Column("Verdict", _verdict, number=False, short=lambda row: _verdict(row, brief=True)),
         Column("Error", lambda row: optional(format_error, row.relative_error), spare=1),
         Column.figure("Nodes", "{:,}".format, lambda row: row.nodes, spare=2),

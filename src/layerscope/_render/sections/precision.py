@@ -1,0 +1,52 @@
+"""Which layers `optimize` quantised, which stayed in float and why, and what it wrote."""
+
+from collections.abc import Iterator, Mapping
+
+from layerscope._base import units
+from layerscope._records import FloatReason, LayerPrecision, ReportData
+from layerscope._render.blocks import Column, Table, optional
+
+MAX_ROWS = 15
+_REASONS: Mapping[FloatReason | None, str] = {
+    "requested": "--keep-float names it",
+    "accuracy": "int8 would cost too much accuracy",
+    "uncalibrated": "no sample reached it",
+    "speed": "int8 is no faster, with its conversions",
+}
+
+
+def precision_tables(report: ReportData) -> Iterator[Table]:
+    layers, order = report.layer_precisions, list(_REASONS)
+    floats = [layer for layer in layers if layer.reason in _REASONS]
+    floats.sort(key=lambda layer: (order.index(layer.reason), -(layer.error or 0)))
+    columns: list[Column[LayerPrecision]] = [
+        Column("Layer", lambda layer: layer.path, number=False),
+        Column("Why", lambda layer: _REASONS[layer.reason], number=False),
+        Column("Error", lambda layer: optional(units.percent, layer.error)),
+        Column("Saving", lambda layer: optional(_saving, layer.saving_us), spare=1),
+    ]
+    caption = (
+        "Error is the output error with only this layer in int8. Saving is the measured time that "
+        "its kernel saves in int8, before any conversions."
+    )
+    if len(floats) > MAX_ROWS:
+        caption += f" These are the first {MAX_ROWS}; the JSON has all."
+    if floats:
+        title = f"Layers that stay in float: {len(floats)} of {len(layers)}"
+        yield Table.of(title, columns, floats[:MAX_ROWS], caption)
+
+
+def describe_output(report: ReportData) -> str:
+    """Such as "Wrote model.onnx in int8 (12 of 38 layers; the others are float32)"."""
+    text = f"Wrote {report.output}"
+    if report.output_precision and report.command != "demo":
+        text += f" in {report.output_precision}"
+    layers = report.layer_precisions
+    quantized = sum(layer.reason is None for layer in layers)
+    if 0 < quantized < len(layers):
+        text += f" ({quantized} of {len(layers)} layers; the others are float32)"
+    return text
+
+
+def _saving(time_us: float) -> str:
+    return units.duration(time_us) if time_us > 0 else "none"
