@@ -19,8 +19,13 @@ TRACED_OPSET = 17
 """The oldest with LayerNormalization, and one that the tracing exporter writes in full."""
 
 
-def as_onnx(loaded: Loaded, folder: Path, opset: int | None = None) -> Loaded:
-    """Return the model if it is ONNX, or else its export in `folder`, with the same inputs."""
+def as_onnx(
+    loaded: Loaded, folder: Path, opset: int | None = None, dynamic: bool = False
+) -> Loaded:
+    """Return the model if it is ONNX, or else its export in `folder`, with the same inputs.
+
+    With `dynamic`, the export keeps free each size that the model's code does not fix.
+    """
     if loaded.format == "onnx":
         return loaded
     if FORMATS[loaded.format].reader != "pytorch" or loaded.module is None:
@@ -32,7 +37,9 @@ def as_onnx(loaded: Loaded, folder: Path, opset: int | None = None) -> Loaded:
     path = Path(tempfile.mkdtemp(dir=folder), "model.onnx")
     loaded = _sort_keywords(loaded)
     feeds = _readers.feeds(loaded)
-    warnings = _export(loaded, path, list(feeds), opset)
+    warnings = _export(loaded, path, list(feeds), opset, dynamic)
+    if dynamic:
+        path = _name_free_axes(path, folder)
     kept = {port.name for port in read_structure(path).graph.input}
     arrays = {name: array for name, array in feeds.items() if name in kept}
     exported = _readers.load(Source(path, parse_inputs(arrays)), run=True)
@@ -54,7 +61,9 @@ def lower_precision(
     return replace(model, path=path)
 
 
-def _export(loaded: Loaded, path: Path, names: Sequence[str], opset: int | None) -> tuple[str, ...]:
+def _export(
+    loaded: Loaded, path: Path, names: Sequence[str], opset: int | None, dynamic: bool
+) -> tuple[str, ...]:
     """Export with torch.export, or else by tracing, which also takes scripts and detectors."""
     require("onnxscript", "torch")
     import torch
@@ -83,6 +92,7 @@ def _export(loaded: Loaded, path: Path, names: Sequence[str], opset: int | None)
                     opset_version=opset or (None if dynamo else TRACED_OPSET),
                     dynamo=dynamo,
                     verbose=False,
+                    **_free_sizes(module, args, kwargs, names, dynamo) if dynamic else {},
                 )
             except Exception as error:
                 errors.append(error)
@@ -97,6 +107,39 @@ def _export(loaded: Loaded, path: Path, names: Sequence[str], opset: int | None)
         f"Can't export {loaded.name} to ONNX: {describe(_root_cause(errors[0])).rstrip('.')}. "
         "Replace that operator, or use --runtime torch."
     ) from errors[0]
+
+
+def _free_sizes(
+    module: object, args: object, kwargs: object, names: Sequence[str], dynamo: bool
+) -> dict[str, object]:
+    """The exporter's keyword for free sizes. Only torch.export can find which ones may vary."""
+    import torch
+
+    from layerscope._readers.pytorch import nested
+
+    tensors = list(nested.tensors([args, kwargs]))
+    if dynamo:
+        sizes = torch.export.ShapesCollection()
+        for tensor in tensors:
+            sizes[tensor] = dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO)
+        return {"dynamic_shapes": sizes.dynamic_shapes(module, args, kwargs)}
+    axes: dict[str, dict[int, str]] = {}
+    for name, tensor in zip(names, tensors, strict=False):
+        is_tokens = tensor.dim() == 2 and not tensor.is_floating_point()
+        sides = (
+            {2: "height", 3: "width"} if tensor.dim() == 4 else {1: "length"} if is_tokens else {}
+        )
+        axes[name] = {0: "batch", **sides} if tensor.dim() else {}
+    return {"dynamic_axes": axes}
+
+
+def _name_free_axes(path: Path, folder: Path) -> Path:
+    from layerscope._onnx import interface, storage
+
+    model, renamed = storage.load(path), Path(tempfile.mkdtemp(dir=folder), path.name)
+    interface.name_free_axes(model)
+    storage.save(model, renamed)
+    return renamed
 
 
 def _as_tuple(module: object, inputs: object, outputs: object) -> tuple[object, ...]:

@@ -1,14 +1,17 @@
 """What callers see of a model: its inputs, outputs and metadata."""
 
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 
 from layerscope._onnx import editing as e
-from layerscope._onnx.dtypes import declared_dims
+from layerscope._onnx.cleanup import normalize, prune
+from layerscope._onnx.dtypes import DTYPES, declared_dims
 from layerscope._onnx.folding import fold_constants
-from layerscope._records import Shape
+from layerscope._records import Shape, Tensor
 
 _METADATA = ("doc_string", "domain", "model_version", "producer_name", "producer_version")
 
@@ -81,3 +84,56 @@ def pin(model: ir.Model, shapes: Mapping[str, Shape]) -> None:
         if value.shape is not None:
             dims = (d if isinstance(d, int) else sizes.get(d.value, d) for d in value.shape)
             value.shape = ir.Shape(dims)
+
+
+def list_tensors(model: ir.Model) -> dict[str | None, ir.Value]:
+    """The outputs of the main graph and of its nodes, by name."""
+    values = [*(value for node in model.graph for value in node.outputs), *model.graph.outputs]
+    return {value.name: value for value in values}
+
+
+def set_outputs(model: ir.Model, tensors: Sequence[Tensor]) -> None:
+    """Make these tensors the outputs, and remove what they don't need. All inputs stay."""
+    values, declared = list_tensors(model), set(model.graph.outputs)
+    model.graph.outputs[:] = [values[tensor.name] for tensor in tensors]
+    model.graph.sort()
+    prune(model)
+    inferred = model.clone()
+    normalize(inferred)
+    fold_constants(inferred)
+    symbols = {str(size) for port in model.graph.inputs for size in port.shape or ()}
+    types = {name: number for number, name in reversed([*DTYPES.items()])}
+    for port, twin, tensor in zip(
+        model.graph.outputs, inferred.graph.outputs, tensors, strict=True
+    ):
+        if port in declared:
+            continue
+        # The sizes in `tensor` hold for one input only, so only its rank is used.
+        sizes = e.dims(twin) or ("?",) * len(tensor.shape or ())
+        port.shape = ir.Shape(s if isinstance(s, int) or s in symbols else None for s in sizes)
+        port.dtype = e.dtype(twin) or ir.DataType(types[tensor.dtype or "float32"])
+
+
+def name_free_axes(model: ir.Model) -> None:
+    """Give an exporter's symbols, such as s77, the names batch, height, width and length."""
+    wanted: dict[str, str] = {}
+    for port in model.graph.inputs:
+        usual = (
+            ("batch", "channels", "height", "width") if len(port.shape or ()) == 4 else ("batch",)
+        )
+        for axis, size in enumerate(port.shape or ()):
+            if re.fullmatch(r"s\d+", str(size)):
+                wanted.setdefault(str(size), usual[axis] if axis < len(usual) else "length")
+    taken: Counter[str] = Counter()
+    for symbol, name in wanted.items():
+        taken[name] += 1
+        wanted[symbol] = name if taken[name] == 1 else f"{name}{taken[name]}"
+
+    def rename(size: int | ir.SymbolicDim) -> int | str | None:
+        if isinstance(size, int) or size.value is None:
+            return size if isinstance(size, int) else None
+        return re.sub(r"\bs\d+\b", lambda found: wanted.get(found[0], found[0]), size.value)
+
+    for value in (*model.graph.inputs, *list_tensors(model).values()):
+        if value.shape is not None:
+            value.shape = ir.Shape(map(rename, value.shape))

@@ -328,7 +328,11 @@ def _assign_rows(
         for before, after in zip(run.kernels, kernels, strict=True)
     )
     own = [kernel for kernel in kernels if not kernel.inserted]
-    wording = {_by_name: "name", _by_shape: "shape and order", _by_order: "order alone"}
+    wording: dict[object, str] = {
+        _by_name: "name",
+        _by_shape: "shape and order",
+        _by_order: "order alone",
+    }
     hits = [kernel for kernel in own if kernel.operators]
     note = f"{len(hits):,} of {len(own):,} rows are matched to {graph.name} by {wording[method]}"
     if total := sum(kernel.time_us or 0 for kernel in own):

@@ -1,5 +1,6 @@
 """Writes multi-head attention as ONNX Runtime's own MultiHeadAttention operator."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ def fuse_attention(editor: Editor, node: ir.Node) -> ir.Value | None:
         return None
     if e.attribute(softmax, "axis", -1 if editor.opset >= 13 else 1) not in (-1, 3):
         return None
+    masked: Sequence[tuple[ir.Value | None, ir.Value | None]]
     masked = e.operand_orders(_sole_producer(softmax.inputs[0], "Add"))
     for scores, mask in masked or [(softmax.inputs[0], None)]:
         scores, scale = _before_scaling(scores)
@@ -80,9 +82,9 @@ def _before_scaling(value: ir.Value | None) -> tuple[ir.Value | None, float]:
 def _match_heads(value: ir.Value | None, wanted: list[int] = _HEADS_FIRST) -> _Heads | None:
     value, scale = _before_scaling(value)
     order = [0, 1, 2, 3]
-    while (swap := e.producer(value, "Transpose")) and len(e.attribute(swap, "perm", ())) == 4:
-        order = [e.attribute(swap, "perm")[axis] for axis in order]
-        value, factor = _before_scaling(swap.inputs[0])
+    while swap := _match_transpose(value):
+        order = [swap[1][axis] for axis in order]
+        value, factor = _before_scaling(swap[0])
         scale *= factor
     split = e.producer(value, "Reshape")
     if split is None or value is None or order != wanted or (source := split.inputs[0]) is None:
@@ -91,6 +93,22 @@ def _match_heads(value: ir.Value | None, wanted: list[int] = _HEADS_FIRST) -> _H
     if len(before) != 3 or len(after) != 4 or before[:2] != after[:2]:
         return None
     return _Heads(source, after[2], scale) if isinstance(after[2], int) else None
+
+
+def _match_transpose(value: ir.Value | None) -> tuple[ir.Value | None, list[int]] | None:
+    """Match a Transpose of four axes. PyTorch merges the first two of the keys around it."""
+    if swap := e.producer(value, "Transpose"):
+        order = e.attribute(swap, "perm", ())
+        return (swap.inputs[0], order) if len(order) == 4 else None
+    split = e.producer(value, "Reshape")
+    swap = split and e.producer(split.inputs[0], "Transpose")
+    merge = swap and e.producer(swap.inputs[0], "Reshape")
+    if not (swap and merge and merge.inputs[0] and value) or e.attribute(swap, "perm") != [0, 2, 1]:
+        return None
+    before, merged = _dims(merge.inputs[0]), _dims(merge.outputs[0])
+    same = len(before) == 4 and merged[1:] == before[2:]
+    swapped = _dims(value) == (*before[:2], *before[:1:-1])
+    return (merge.inputs[0], [0, 1, 3, 2]) if same and swapped else None
 
 
 def _dims(value: ir.Value) -> Dims:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from layerscope._analysis.findings.context import RewriteMatch
 from layerscope._onnx import cleanup, storage
+from layerscope._onnx import editing as e
 from layerscope._onnx.editing import Editor
 from layerscope._onnx.file import onnx_bytes
 from layerscope._onnx.nodes import Names
@@ -43,7 +44,6 @@ def _describe_nodes(model: ir.Model) -> dict[str, object]:
 
 def _window(node: ir.Node) -> object:
     kernel = node.inputs[1] if node.op_type in ("Conv", "ConvTranspose") else None
-    weight = kernel and kernel.const_value
-    if weight is not None:
-        return weight.shape.numpy()[2:]
+    if kernel is not None:
+        return (e.dims(kernel) or ())[2:]
     return node.attributes.get_ints("kernel_shape") if node.op_type == "MaxPool" else ()

@@ -51,7 +51,7 @@ def _write(editor: Editor, mean: _Mean, weights: list[ir.Value], epsilon: float)
 
 def _match_product(value: ir.Value) -> list[tuple[ir.Value, ir.Value | None, ir.Value]]:
     """List the ways to read a value as a / b * c."""
-    found = []
+    found: list[tuple[ir.Value, ir.Value | None, ir.Value]] = []
     for number, factors in factorizations(value, depth=2):
         for first, *others, gain in permutations(factors) if number == 1 and factors[1:] else ():
             if not others and (division := e.producer(first, "Div")):

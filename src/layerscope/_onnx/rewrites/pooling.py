@@ -70,7 +70,7 @@ def pool_first(editor: Editor, node: ir.Node) -> ir.Value | None:
     copies: dict[ir.Value | None, ir.Value] = {x: editor.op("Concat", *extremes, axis=axes[0])}
     for step in steps:
         operands = (copies.get(value, value) for value in step.inputs)
-        copies[step.outputs[0]] = editor.op(step.op_type, *operands, **step.attributes)
+        copies[step.outputs[0]] = editor.like(step, *operands)
     return editor.like(node, copies[activated], *node.inputs[1:])
 
 
