@@ -9,7 +9,8 @@ from layerscope._analysis.chips import as_precision
 from layerscope._analysis.memory import estimate
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
-from layerscope._records import Check, Model, ReportData, Run, run_title
+from layerscope._records import Check, Model, ReportData, Run, describe_accuracy, run_title
+from layerscope._request.data.options import parse_share
 
 Budget = str | Mapping[str, str | float]
 
@@ -27,7 +28,7 @@ _SCALES = {
     "memory": _SIZES,
     "latency": _TIMES,
 }
-_EXAMPLE = "Write it like macs=2G,flops=4G,params=12M,latency=20ms,memory=100MB."
+_EXAMPLE = "Write it like macs=2G,flops=4G,params=12M,latency=20ms,memory=100MB,accuracy=95%."
 
 
 class _Figure(NamedTuple):
@@ -36,8 +37,8 @@ class _Figure(NamedTuple):
     lower_bound: bool = False
 
 
-def parse_budget(budget: Budget | None, *, timed: bool) -> dict[str, float]:
-    """Limits by name, in counts, bytes and microseconds."""
+def parse_budget(budget: Budget | None, *, timed: bool, has_data: bool = False) -> dict[str, float]:
+    """Limits by name, in counts, bytes, microseconds and fractions."""
     if budget is None or isinstance(budget, Mapping):
         entries = [(name, str(limit)) for name, limit in (budget or {}).items()]
     else:
@@ -45,6 +46,9 @@ def parse_budget(budget: Budget | None, *, timed: bool) -> dict[str, float]:
     limits = {}
     for given, text in entries:
         name = given.strip().lower()
+        if name == "accuracy" and name not in limits:
+            limits[name] = parse_share(text, "accuracy in the budget", "95%")
+            continue
         found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(\w*)\s*", text.lower())
         if not found or found[2] not in _SCALES.get(name, ()):
             raise LayerscopeError(f"Can't read '{given}={text}' in the budget. {_EXAMPLE}")
@@ -53,6 +57,8 @@ def parse_budget(budget: Budget | None, *, timed: bool) -> dict[str, float]:
         limits[name] = float(Decimal(found[1]) * _SCALES[name][found[2]])
     if "latency" in limits and not timed:
         raise LayerscopeError("A latency budget needs a measurement. Use bench or profile for it.")
+    if "accuracy" in limits and not has_data:
+        raise LayerscopeError("An accuracy budget needs samples. Use bench or profile with --data.")
     return limits
 
 
@@ -65,6 +71,9 @@ def limit_checks(
         yield from map(_strict_check, models)
     runs = [run for run in report.runs if not run.error]
     for name, limit in limits.items():
+        if name == "accuracy":
+            yield from (_accuracy_check(run, limit) for run in runs)
+            continue
         if runs and name in ("latency", "memory"):
             for run in runs:
                 figure = _run_figure(name, run, report.model_of(run))
@@ -74,6 +83,18 @@ def limit_checks(
             yield _check(name, model.name, _model_figure(name, model, precision), limit)
         for subject in dict.fromkeys(run.model for run in runs if not report.model_of(run)):
             yield _check(name, subject, _Figure(None), limit)
+
+
+def _accuracy_check(run: Run, least: float) -> Check:
+    limit, accuracy = f"{100 * least:g}%", run.accuracy
+    if accuracy is None:
+        passed, message = False, f"accuracy is not known, so it can't be held to {limit}"
+    else:
+        passed = accuracy.value >= least - 1e-9
+        message = (
+            f"{describe_accuracy(accuracy)}, which {'meets' if passed else 'is below'} {limit}"
+        )
+    return Check("budget:accuracy", run_title(run), passed, message)
 
 
 def _strict_check(model: Model) -> Check:

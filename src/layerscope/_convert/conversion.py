@@ -17,8 +17,8 @@ from layerscope import _readers
 from layerscope._base.errors import LayerscopeError, RunError, describe
 from layerscope._base.processes import describe_exit
 from layerscope._base.silence import silence
-from layerscope._request import Array, InputSpec, Loaded, Target, make_array
-from layerscope._request.calibration import calibration_feeds
+from layerscope._request import Array, Dataset, InputSpec, Loaded, Target, make_array
+from layerscope._request.calibration import read_calibration
 
 TIMEOUT_S = 3600
 RANDOM_SAMPLES = 4
@@ -148,8 +148,8 @@ def calibration_samples(
     """Return the batches for --int8 calibration, and a warning if they are random."""
     if not target.int8:
         return [], ()
-    if target.calibration:
-        return calibration_feeds(target.calibration, feeds), ()
+    if isinstance(target.calibration, Dataset):
+        return read_calibration(target.calibration, feeds)
     batches = [
         {name: _random_like(feeds[name], 100 * number + index) for index, name in enumerate(feeds)}
         for number in range(1, RANDOM_SAMPLES)

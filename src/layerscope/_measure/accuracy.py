@@ -22,7 +22,7 @@ from layerscope._readers import factory
 from layerscope._records import Against
 from layerscope._request import Dataset, Feeds, Loaded, Outputs, Target
 from layerscope._request.data import DataOptions
-from layerscope._request.dataset import Batch, Item
+from layerscope._request.dataset import Batch, Item, adapt_feeds
 from layerscope._sessions.job import Job
 from layerscope._sessions.local import InProcessSession
 from layerscope._sessions.opening import open_session
@@ -218,18 +218,6 @@ def _reference_answer(results: Mapping[int, _ReferenceResult], item: Item) -> ob
             "compare with. Check --preprocess, or remove that sample."
         )
     return answer
-
-
-def adapt_feeds(feeds: Feeds, timed: Feeds) -> Feeds:
-    """Give the feeds the names and types of the job's own. A converter may have changed them."""
-    if not timed.keys() <= feeds.keys():
-        if len(feeds) != len(timed):
-            raise LayerscopeError(
-                f"The samples have the inputs {', '.join(feeds)}, but the model takes "
-                f"{', '.join(timed)}. Give models with the same inputs."
-            )
-        feeds = dict(zip(timed, feeds.values(), strict=True))
-    return {name: feeds[name].astype(like.dtype, copy=False) for name, like in timed.items()}
 
 
 def _select_row(outputs: Outputs, row: int, batch: int) -> Outputs:

@@ -8,15 +8,14 @@ import numpy as np
 
 from layerscope import _readers
 from layerscope._base.errors import LayerscopeError
-from layerscope._request import Feeds, Loaded, Source, parse_inputs
+from layerscope._readers.samples import attach_data
+from layerscope._request import Dataset, Feeds, Loaded, Source, parse_inputs
+from layerscope._request.data import DataOptions
 
 
 def load_pair(a: Source, b: Source) -> tuple[Loaded, Loaded]:
     """Load both models under different names. If only one declares its inputs, both use them."""
-    if _is_file(a) != _is_file(
-        b
-    ):  # --checkpoint and similar flags are for the model built from code
-        a, b = (_without_build_flags(source) if _is_file(source) else source for source in (a, b))
+    a, b = _share_options(a, b)
     try:
         first = _load(a)
     except LayerscopeError as error:
@@ -27,12 +26,57 @@ def load_pair(a: Source, b: Source) -> tuple[Loaded, Loaded]:
             raise error from None
     else:
         second = _load_second(b, first)
+    return _name_apart(first, second, a, b)
+
+
+def _name_apart(first: Loaded, second: Loaded, a: Source, b: Source) -> tuple[Loaded, Loaded]:
     if first.name != second.name:
         return first, second
     names = [_given_name(source) or first.name for source in (a, b)]
     if names[0] == names[1]:
         names = [f"{first.name} ({side})" for side in "AB"]
     return replace(first, name=names[0]), replace(second, name=names[1])
+
+
+def load_pair_with_data(
+    a: Source, b: Source, options: DataOptions | None
+) -> tuple[tuple[Loaded, Loaded], tuple[Dataset, Dataset] | None]:
+    """Load two models and their data. If it fits both, the one that knows more prepares it."""
+    if options is None:
+        return load_pair(a, b), None
+    a, b = _share_options(a, b)
+    step = -1 if (_has_presets(b), _is_file(b)) > (_has_presets(a), _is_file(a)) else 1
+    leader, follower = (a, b)[::step]
+    led = attach_data(_readers.load(replace(leader, sample={}), run=True), options.data)
+    first, second = (led, _follow(follower, *led, options))[::step]
+    return _name_apart(first[0], second[0], a, b), (first[1], second[1])
+
+
+def _follow(
+    source: Source, leader: Loaded, dataset: Dataset, options: DataOptions
+) -> tuple[Loaded, Dataset]:
+    if not _has_presets(source):
+        with suppress(LayerscopeError):
+            loaded = _load_with_inputs_of(source, leader)
+            pairs = zip(
+                _readers.declared_ports(loaded) or (), read_feeds(loaded).values(), strict=False
+            )
+            if all(port.accepts(array.shape) for port, array in pairs):
+                return loaded, dataset
+    return attach_data(_readers.load(replace(source, sample={}), run=True), options.data)
+
+
+def _has_presets(source: Source) -> bool:
+    """Whether the model brings its own preprocessing."""
+    is_zoo = _given_name(source).partition(":")[0] in _readers.ZOOS and not _is_file(source)
+    return is_zoo or any(hasattr(source.model, n) for n in ("pretrained_cfg", "main_input_name"))
+
+
+def _share_options(a: Source, b: Source) -> tuple[Source, Source]:
+    """Keep --checkpoint and its like for the model that is built, if the other is a file."""
+    if _is_file(a) == _is_file(b):
+        return a, b
+    return (_without_build_flags(a), b) if _is_file(a) else (a, _without_build_flags(b))
 
 
 def read_feeds(loaded: Loaded) -> Feeds:

@@ -1,15 +1,13 @@
 """Loads a model together with real data: `--data`, `--calibration` or `-i photo.jpg`."""
 
-import importlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from layerscope import _readers as dispatch
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
-from layerscope._readers import factory
+from layerscope._readers import dispatch, factory
 from layerscope._readers.formats import FORMATS
 from layerscope._request import Array, Dataset, Feeds, InputSpec, Loaded, Port, Source, parse_inputs
 from layerscope._request.data.options import Data, DataOptions
@@ -77,7 +75,8 @@ def _first_call(dataset: Dataset) -> Feeds:
 def _use_files(loaded: Loaded, files: Sequence[InputSpec], run: bool) -> Loaded:
     """Give the first sample of each file to the input that it names, or to the next that fits."""
     sample: dict[str, Array] = {}
-    layout, notes = _describe_inputs(loaded), []
+    notes: list[str] = []
+    layout = _describe_inputs(loaded)
     for spec in sorted(files, key=lambda spec: not spec.name):
         assert spec.file
         dataset = _open(spec.file, loaded, layout.select(spec.name, without=sample))
@@ -97,21 +96,11 @@ def _use_sample(
         from layerscope._readers.pytorch.samples import use_sample
 
         return use_sample(loaded, sample)
-    has_names = declared_ports(loaded) is not None
-    specs = {**(others or {}), **{spec.name: spec for spec in parse_inputs(sample)}}
+    has_names = dispatch.declared_ports(loaded) is not None
+    specs = {**(others or {}), **{str(spec.name): spec for spec in parse_inputs(sample)}}
     inputs = tuple(spec if has_names else replace(spec, name=None) for spec in specs.values())
     source = replace(loaded.source, inputs=inputs, args=None, kwargs=None, sample=None)
     return replace(dispatch.load(source, run=run), name=loaded.name)
-
-
-def declared_ports(loaded: Loaded) -> list[Port] | None:
-    """Return the inputs that a file declares, or None for a module or a file with no reader."""
-    if loaded.module is not None or not (name := FORMATS[loaded.format].reader):
-        return None
-    reader = importlib.import_module(f"{__package__}.{name}")
-    if loaded.format == "onnx" and loaded.path:
-        return list(reader.ports.declared_ports(reader.read_structure(loaded.path).graph))
-    return reader.input_ports(loaded) if hasattr(reader, "input_ports") else None
 
 
 def _is_pytorch(loaded: Loaded) -> bool:
@@ -127,7 +116,7 @@ def _describe_inputs(loaded: Loaded) -> "InputLayout":
         from layerscope._readers.pytorch.samples import describe_inputs
 
         return describe_inputs(loaded)
-    if (ports := declared_ports(loaded)) is None:
+    if (ports := dispatch.declared_ports(loaded)) is None:
         has_call = loaded.module is not None
         feeds = dispatch.feeds(loaded) if has_call else make_file_feeds(source, None)
         return InputLayout.of_call(feeds, source)
@@ -140,14 +129,9 @@ def _describe_inputs(loaded: Loaded) -> "InputLayout":
     binding.ports = [_as_given(port, binding.specs.get(port.name)) for port in ports]
     if loaded.format != "onnx":
         return InputLayout(binding)
-    from layerscope._onnx.file import read_structure
-    from layerscope._readers.onnx.ports import declared_classes
+    from layerscope._readers.onnx import read_class_names
 
-    assert loaded.path
-
-    return InputLayout(
-        binding, presets=Presets(class_names=declared_classes(read_structure(loaded.path)))
-    )
+    return InputLayout(binding, presets=Presets(class_names=read_class_names(loaded)))
 
 
 def _as_given(port: Port, spec: InputSpec | None) -> Port:

@@ -9,11 +9,29 @@ import numpy as np
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike, check_input_file
+from layerscope._request.dataset import Dataset, adapt_feeds
 from layerscope._request.inputs import Array, is_unnamed, read_arrays
+
+MAX_BYTES = 10**9
 
 Feeds = dict[str, Array]
 Free = Mapping[str, Collection[int]]
 """For some inputs, the axes on which a sample may have any size."""
+
+
+def read_calibration(
+    dataset: Dataset, timed: Mapping[str, Array]
+) -> tuple[list[Feeds], tuple[str, ...]]:
+    """Read calls like `timed` into memory. Of too many, take a random part and warn of it."""
+    call_bytes = sum(array.nbytes for array in timed.values())
+    limit, warnings = max(MAX_BYTES // max(call_bytes, 1), 1) * dataset.batch, []
+    if (count := dataset.count()) > limit:
+        warnings.append(
+            f"Calibration used a random {limit:,} of the {count:,} samples in {dataset.name}, as "
+            f"it holds at most {MAX_BYTES // 10**9} GB of them."
+        )
+        dataset = dataset.split(limit)[0]
+    return [adapt_feeds(feeds, timed) for feeds in dataset.feeds()], tuple(warnings)
 
 
 def calibration_feeds(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol, TypeAlias
 
+from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._request.inputs import Array
 
@@ -130,3 +131,15 @@ class Dataset:
             rows = [item.feeds[name] for item in group] + [filler] * (self.batch - len(group))
             feeds[name] = np.concatenate(rows, axis)
         return Batch(feeds, group)
+
+
+def adapt_feeds(feeds: Feeds, timed: Feeds) -> dict[str, Array]:
+    """Give the feeds the names and types of a job's `timed` ones. Converters change them."""
+    if not timed.keys() <= feeds.keys():
+        if len(feeds) != len(timed):
+            raise LayerscopeError(
+                f"The samples have the inputs {', '.join(feeds)}, but the model takes "
+                f"{', '.join(timed)}. Give models with the same inputs."
+            )
+        feeds = dict(zip(timed, feeds.values(), strict=True))
+    return {name: feeds[name].astype(like.dtype, copy=False) for name, like in timed.items()}

@@ -1,6 +1,5 @@
 """Where and how long to run a model."""
 
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, TypedDict
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
+from layerscope._request.data.options import Data
 
 DEFAULT_TIMEOUT_S = 600.0
 MAX_RUNS = 10_000_000
@@ -30,7 +30,7 @@ class Target:
     chip: str | None = None
     int8: bool = False
     fp16: bool = False
-    calibration: PathLike | None = None
+    calibration: Data | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", str(self.device))  # it may be a torch.device
@@ -73,7 +73,7 @@ class TargetOptions(TypedDict, total=False):
     chip: str | None
     int8: bool
     fp16: bool
-    calibration: PathLike | None
+    calibration: Data | None
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,10 @@ class Schedule:
         return self.runs or min(max(filling, fewest // (1 if typical_us < _SLOW_US else 2)), most)
 
 
-def check_precision_flags(int8: bool, fp16: bool, calibration: PathLike | None) -> None:
+def check_precision_flags(int8: bool, fp16: bool, calibration: Data | None) -> None:
     if int8 and fp16:
         raise LayerscopeError("--int8 and --fp16 exclude each other. Choose one.")
-    if not isinstance(calibration, str | os.PathLike | None):
-        raise LayerscopeError("calibration= takes a path. Save the samples with numpy.save.")
-    if calibration and not int8:
+    if calibration is not None and not int8:
         raise LayerscopeError("--calibration is for --int8. Add that flag or leave this out.")
 
 

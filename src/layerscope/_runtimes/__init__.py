@@ -7,11 +7,11 @@ import importlib.util
 from dataclasses import replace
 from pathlib import Path
 
-from layerscope import _readers
 from layerscope._base.errors import LayerscopeError, missing_extra
-from layerscope._base.files import PathLike, check_input_file
-from layerscope._readers.formats import FORMATS, TORCH_FORMATS
-from layerscope._request import Loaded, Target, parse_inputs
+from layerscope._base.files import check_input_file
+from layerscope._readers.formats import FORMATS
+from layerscope._readers.samples import attach_data
+from layerscope._request import Loaded, Target
 from layerscope._runtimes import (
     executorch,
     litert,
@@ -48,8 +48,11 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
     target = replace(target, runtime=check_name(target.runtime or own_runtime(loaded)))
     runtime = RUNTIMES[target.runtime]
     _check_target(runtime, loaded, target)  # before the conversion, which takes long
-    if target.calibration and _readers.can_read(loaded):
-        loaded = _use_first_sample(loaded, target.calibration)
+    if target.calibration is not None and loaded.format in (*runtime.converts, "onnx"):
+        # A random input lies outside the calibrated range, and would fail a good model.
+        loaded, samples = attach_data(loaded, target.calibration)
+        loaded = replace(loaded, notes=(*loaded.notes, *samples.notes))
+        target = replace(target, calibration=samples)
     job = runtime.prepare(Job(runtime, loaded, target), folder)
     if FORMATS[loaded.format].reader == "pytorch" and loaded.module is not None:
         from layerscope._readers.pytorch.live import find_batch, warn_of_state
@@ -93,18 +96,3 @@ def check_runner(runtime: Runtime, target: Target) -> None:
         )
     if runner:
         check_input_file(runner, "runner")
-
-
-def _use_first_sample(loaded: Loaded, calibration: PathLike) -> Loaded:
-    """Replace random inputs, which lie outside the calibrated range and would fail a good model."""
-    from layerscope._request.calibration import calibration_feeds
-
-    source = loaded.source
-    if source.args is not None or any(spec.data is not None for spec in source.inputs):
-        return loaded
-    sample = calibration_feeds(calibration, _readers.feeds(loaded))[0]
-    if loaded.format in TORCH_FORMATS:
-        from layerscope._readers.pytorch.live import with_inputs
-
-        return with_inputs(loaded, list(sample.values()))
-    return replace(loaded, source=replace(source, inputs=parse_inputs(sample)))

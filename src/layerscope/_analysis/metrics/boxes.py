@@ -50,7 +50,7 @@ def _is_raw(task: Task) -> bool:
 def _read_columns(outputs: Outputs, task: Task) -> tuple[Array, Array, Array]:
     """Return the corners, the score and the class of each row."""
     output = outputs[task.output]
-    table = output.reshape(output.shape[-2:]).astype(np.float32)
+    table = (output[0] if output.ndim == 3 else output).astype(np.float32)
     if _is_raw(task):
         return _read_yolo(table, len(task.classes))
     if table.shape[1] == 4:

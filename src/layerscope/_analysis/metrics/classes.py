@@ -35,7 +35,7 @@ def count_classes(task: Task) -> int | None:
 def best_class(outputs: Outputs, feeds: Feeds, task: Task) -> Array:
     scores = outputs[task.output].ravel()
     if scores.size > 1:
-        return scores.argmax(keepdims=True)
+        return np.array([scores.argmax()])
     decided = scores > (0.5 if task.probabilities else 0) if task.is_float else scores
     return decided.astype(np.int64)
 
@@ -59,7 +59,7 @@ def read_class(label: object, task: Task) -> Array:
         label = label if number is None else number
     values = to_numbers(label).ravel()
     if values.size == count and values.size > 1:
-        return values.argmax(keepdims=True)
+        return np.array([values.argmax()])
     if values.size != 1 or values[0] % 1:
         raise LabelError(f"is {label!r:.40}, which is not one class")
     if not 0 <= values[0] < (count or np.inf):

@@ -18,9 +18,9 @@ from layerscope._readers.onnx import ports
 from layerscope._readers.onnx.arrays import make_feeds
 from layerscope._readers.onnx.values import MALFORMED
 from layerscope._records import Graph
-from layerscope._request import Array, Loaded, Source
+from layerscope._request import Array, Loaded, Port, Source
 
-__all__ = ["feeds", "load", "read"]
+__all__ = ["feeds", "input_ports", "load", "read", "read_class_names"]
 
 
 def load(source: Source, format: str, *, run: bool) -> Loaded:
@@ -47,6 +47,16 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
 def feeds(loaded: Loaded) -> dict[str, Array]:
     assert loaded.path
     return make_feeds(ports.bind(_read_model(loaded.path).graph, loaded.source))
+
+
+def input_ports(loaded: Loaded) -> list[Port]:
+    assert loaded.path
+    return ports.declared_ports(_read_model(loaded.path).graph)
+
+
+def read_class_names(loaded: Loaded) -> list[str]:
+    assert loaded.path
+    return ports.declared_classes(_read_model(loaded.path))
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """What a PyTorch model needs of a sample, and the preprocessing that a zoo model brings with it."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -89,12 +88,14 @@ def _hf_presets(module: Any, trust: bool) -> Presets:
     labels = getattr(config, "id2label", None) or {}
     names = [str(labels[number]) for number in sorted(labels)]
     is_named = names != [f"LABEL_{number}" for number in range(len(names))]
-    location = config.name_or_path or None
+    location = str(config.name_or_path)
     processor = partial(_load_processor, location, module.main_input_name, trust)
-    return Presets(None, location, names if is_named else (), processor if location else None)
+    return Presets(
+        None, location or None, names if is_named else (), processor if location else None
+    )
 
 
-def _load_processor(location: str | os.PathLike[str], main_input: str, trust: bool) -> Any:
+def _load_processor(location: str, main_input: str, trust: bool) -> Any:
     library = require("transformers", "hf")
     is_sound = main_input in ("input_values", "input_features")
     try:

@@ -158,7 +158,7 @@ class ImageEncoder:
         if not (self._integer and port.quantization):
             return values
         scale, zero_point = port.quantization
-        limits = np.iinfo(np.dtype(port.dtype))
+        limits = np.iinfo(str(port.dtype))
         quantized: Array = np.rint(values / scale + zero_point).clip(limits.min, limits.max)
         return quantized
 

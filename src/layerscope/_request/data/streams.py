@@ -145,6 +145,8 @@ def _text_batch(origin: str, texts: Sequence[str], label: object) -> Iterator[En
 def _digest(content: object) -> bytes:
     digest = hashlib.sha1(usedforsecurity=False)
     for part in content.values() if isinstance(content, Mapping) else [content]:
-        has_bytes = isinstance(part, np.ndarray | Image.Image)
-        digest.update(part.tobytes() if has_bytes else repr(part).encode())  # type: ignore[attr-defined]
+        if isinstance(part, np.ndarray | Image.Image):
+            digest.update(part.tobytes())
+        else:
+            digest.update(repr(part).encode())
     return digest.digest()

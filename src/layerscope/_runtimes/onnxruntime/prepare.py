@@ -9,18 +9,20 @@ from layerscope._convert.to_onnx import as_onnx, lower_precision
 from layerscope._onnx.dtypes import DTYPES
 from layerscope._onnx.file import onnx_files, read_structure
 from layerscope._records import main_precision
-from layerscope._request import Target
-from layerscope._request.calibration import calibration_feeds
+from layerscope._request import Dataset, Target
+from layerscope._request.calibration import read_calibration
 from layerscope._sessions.job import Export, Job
 
 
 def prepare(job: Job, folder: Path) -> Job:
     loaded, target = job.loaded, job.target
     model = as_onnx(loaded, folder)
-    if target.int8 or target.fp16:
-        data = target.calibration
-        samples = calibration_feeds(data, _readers.feeds(model)) if data else []
+    if isinstance(target.calibration, Dataset):
+        samples, warnings = read_calibration(target.calibration, _readers.feeds(model))
         model = lower_precision(model, folder, target.int8, samples)
+        model = replace(model, warnings=(*model.warnings, *warnings))
+    elif target.int8 or target.fp16:
+        model = lower_precision(model, folder, target.int8, [])
     assert model.path
     return replace(
         job,
