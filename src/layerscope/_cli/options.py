@@ -106,3 +106,7 @@ LOWER_PRECISION = (
     switch("fp16", "Convert to float16. This changes the outputs."),
     option("calibration", Path, "PATH", "Samples for --int8, in any form that --data takes."),
 )
+OUTPUTS = option(
+    "outputs", list[str], "NAMES", "Keep only these outputs, or cut at these tensors or layers."
+)
+DYNAMIC = switch("dynamic", "Leave the batch and the image or sequence size free in an export.")
