@@ -19,6 +19,8 @@ from layerscope._request import Array, Feeds, Loaded
 from layerscope._sessions.job import Job
 from layerscope._sessions.opening import open_session
 
+REPLAYABLE_FORMATS = frozenset({"onnx", *TORCH_FORMATS})
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -29,19 +31,16 @@ MAX_TENSOR_BYTES = 10**9
 class Inspected(NamedTuple):
     """An open model. `run` returns its outputs, which may be followed by others, and its taps.
 
-    Only a reference takes values for `run` to put in the place of its taps.
+    If it `is_replayable`, `run` puts the given values in the place of those taps.
     """
 
     taps: Taps
     feeds: Feeds
     run: Callable[[Feeds, Tensors], tuple[list[Array], Tensors]]
+    is_replayable: bool = True
 
 
-def can_be_reference(loaded: Loaded) -> bool:
-    return loaded.format == "onnx" or loaded.format in TORCH_FORMATS
-
-
-def open_reference_model(loaded: Loaded, folder: Path) -> Inspected:
+def open_replayable(loaded: Loaded, folder: Path) -> Inspected:
     """Open an ONNX or PyTorch model in this process. A script is run as its ONNX export."""
     if loaded.format != "onnx":
         from layerscope._readers.pytorch.taps import HookedModel, has_hooks
@@ -55,9 +54,9 @@ def open_reference_model(loaded: Loaded, folder: Path) -> Inspected:
 
 @contextmanager
 def open_inspected(job: Job, folder: Path, timeout: float | None) -> Iterator[Inspected]:
-    """Open a job on its own runtime and device, with all its taps as outputs."""
+    """Open a job on its runtime and device with all taps as outputs, or else here for replays."""
     if not job.runtime.expose_taps:
-        yield open_reference_model(job.loaded, folder)
+        yield open_replayable(job.context or job.loaded, folder)
         return
     exposed, taps = job.runtime.expose_taps(job, Path(tempfile.mkdtemp(dir=folder)))
     with open_session(exposed.with_options(untimed=True), timeout) as session:
@@ -66,7 +65,7 @@ def open_inspected(job: Job, folder: Path, timeout: float | None) -> Iterator[In
             outputs = session.infer(feeds)
             return list(outputs.values()), {name: outputs[name] for name in taps}
 
-        yield Inspected(taps, job.feeds, run)
+        yield Inspected(taps, job.feeds, run, is_replayable=False)
 
 
 def _open_onnx(loaded: Loaded, copy: Path) -> Inspected:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -10,16 +9,16 @@ import numpy as np
 
 from layerscope._analysis.layer_errors.errors import LayerErrors
 from layerscope._analysis.layer_errors.pairing import pair_taps
-from layerscope._analysis.layer_errors.taps import Tensors
+from layerscope._analysis.layer_errors.taps import Replay
 from layerscope._analysis.outputs.comparison import TOLERANCES, compare_outputs
 from layerscope._base import progress
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
 from layerscope._measure.inspection import (
+    REPLAYABLE_FORMATS,
     Inspected,
-    can_be_reference,
     open_inspected,
-    open_reference_model,
+    open_replayable,
 )
 from layerscope._records import Comparison, ReportData
 from layerscope._request import Array, Feeds, Loaded, Outputs
@@ -31,12 +30,12 @@ _NOT_COMPARED = "The layers were not compared: "
 
 def check_inspectable(reference: Loaded, runtime: Runtime) -> None:
     """Refuse `--layers` before any slow work, where it can't be done."""
-    if not can_be_reference(reference):
+    if reference.format not in REPLAYABLE_FORMATS:
         raise LayerscopeError(
             f"--layers runs the layers of the first model one by one, which needs an ONNX file or "
             f"a PyTorch model, and {reference.name} is neither. Give such a model first."
         )
-    if not (runtime.expose_taps or "torch" in runtime.native_formats):
+    if not runtime.expose_taps and REPLAYABLE_FORMATS.isdisjoint(runtime.native_formats):
         raise LayerscopeError(
             f"--layers can't read the tensors inside a model on {runtime.name}. Leave it out, or "
             "compare with the model as an ONNX file."
@@ -58,7 +57,7 @@ def add_layer_errors(
     """
     progress.step(f"Comparing the layers of {reference.name}")
     try:
-        a = open_reference_model(reference, folder)
+        a = open_replayable(reference, folder)
         with open_inspected(job, folder, timeout) as b:
             errors, warnings = _collect(a, b, outputs, samples)
     except LayerscopeError as error:
@@ -81,10 +80,6 @@ def _collect(
     a: Inspected, b: Inspected, outputs: tuple[Outputs, Outputs], samples: Iterable[Feeds]
 ) -> tuple[LayerErrors, list[str]]:
     """Pair the taps on the models' own input, and measure them on the samples, or else on that."""
-
-    def replay(feeds: Feeds, given: Tensors) -> Tensors:
-        return a.run(feeds, given)[1]
-
     (seen_a, expected), (seen_b, actual) = a.run(a.feeds, {}), b.run(b.feeds, {})
     if not (a.taps and b.taps):
         raise LayerscopeError("there is no float tensor inside the model to read.")
@@ -93,7 +88,7 @@ def _collect(
     ).fault:
         raise LayerscopeError("the reference gives other outputs in each run.")
     warnings = _check_undisturbed(outputs, seen_a, seen_b)
-    pairs = pair_taps(a.taps, b.taps, expected, actual, partial(replay, a.feeds))
+    pairs = pair_taps(a.taps, b.taps, expected, actual, _replay(a, a.feeds))
     weighted = [name for name, tap in a.taps.items() if tap.weighted]
     if 2 * len(pairs) < len(weighted) or not pairs:
         warnings.append(
@@ -102,12 +97,18 @@ def _collect(
         )
     errors = LayerErrors(a.taps, b.taps, pairs)
     for sample in islice(samples, MAX_SAMPLES):
-        feeds = _feed_like(a.feeds, sample)
-        actual = b.run(_feed_like(b.feeds, sample), {})[1]
-        errors.add_sample(replay(feeds, {}), actual, partial(replay, feeds))
+        replay_a, replay_b = (_replay(side, _feed_like(side.feeds, sample)) for side in (a, b))
+        errors.add_sample(
+            replay_a({}), replay_b({}), replay_a, replay_b if b.is_replayable else None
+        )
     if not errors.samples:
-        errors.add_sample(expected, actual, partial(replay, a.feeds))
+        replay_a, replay_b = _replay(a, a.feeds), _replay(b, b.feeds)
+        errors.add_sample(expected, actual, replay_a, replay_b if b.is_replayable else None)
     return errors, warnings
+
+
+def _replay(model: Inspected, feeds: Feeds) -> Replay:
+    return lambda given: model.run(feeds, given)[1]
 
 
 def _feed_like(own: Feeds, sample: Feeds) -> Feeds:

@@ -56,6 +56,7 @@ from layerscope._records.verdicts import (
     Effect,
     Finding,
     LayerChange,
+    LayerError,
     Ratio,
     Status,
 )
@@ -87,6 +88,7 @@ __all__ = [
     "Latency",
     "Layer",
     "LayerChange",
+    "LayerError",
     "LayerPrecision",
     "Model",
     "Module",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerscope._analysis.layer_errors.taps import Tap
+from layerscope._analysis.layer_errors.taps import MASK_VALUE, Tap
 from layerscope._request import Array
 
 _FLOAT16_MAX = 65504
@@ -39,7 +39,7 @@ class Cause(NamedTuple):
 def find_cause(segment: Segment, want: Array, got: Array, dtype: np.dtype[np.generic]) -> Cause:
     """`want` and `got` are A's and B's results for the same input, and `dtype` is B's own type."""
     half = dtype == np.float16
-    ordinary = np.abs(want) < 1e9
+    ordinary = np.abs(want) < MASK_VALUE
     want, got = want[ordinary].astype(np.float64), got[ordinary].astype(np.float64)
     largest = np.abs(want).max()
     if largest > _FLOAT16_MAX and (half or not (np.abs(got) > _FLOAT16_MAX * 1.001).any()):
@@ -93,11 +93,15 @@ def _find_int8_cause(want: Array, got: Array) -> Cause:
             f"quantised ones only {levels[0]:.3g} to {levels[-1]:.3g}."
         )
         return Cause(text, f"{_KEEP_FLOAT} Or calibrate on more typical samples.", True)
-    if len(levels) == 1 or (step and np.mean(np.abs(got - want) <= 0.75 * step) > 0.9):
+    if (len(levels) == 1 and got.size > 1) or (
+        step and np.mean(np.abs(got - want) <= 0.75 * step) > 0.9
+    ):
         text = f"int8 rounds its values away: a typical one is {np.median(np.abs(want)):.2g}"
         text += f", and the step is {step:.2g}." if step else f", and all become {levels[0]:.2g}."
         return Cause(text, f"{_KEEP_FLOAT} Or calibrate without the outliers.", True)
-    return Cause("The likely cause is the rounding of its weights or its input.", _KEEP_FLOAT, True)
+    return Cause(
+        "The likely cause is the rounding of its weights or values to int8.", _KEEP_FLOAT, True
+    )
 
 
 def _find_other_computation(segment: Segment, want: Array, got: Array) -> Cause:

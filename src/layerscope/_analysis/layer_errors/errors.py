@@ -1,14 +1,21 @@
 """Measures the error of each pair of tensors, and how much of the output error it causes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from layerscope._analysis.layer_errors.causes import Cause, Segment, find_cause
 from layerscope._analysis.layer_errors.pairing import Pairs, take_values
-from layerscope._analysis.layer_errors.taps import Replay, Taps, Tensors, find_segment, find_sinks
+from layerscope._analysis.layer_errors.taps import (
+    MASK_VALUE,
+    Replay,
+    Taps,
+    Tensors,
+    find_segment,
+    find_sinks,
+)
 from layerscope._analysis.outputs.comparison import SIGMOID_FLOOR
 from layerscope._base import units as units
 from layerscope._base.errors import RunError
@@ -18,7 +25,7 @@ from layerscope._request import Array
 
 RULE = "diverging-layer"
 MAX_FINDINGS = 5
-_TRACED_LAYERS = 10  # for each sample: those with the largest own error
+_TRACED, _TRACED_BYTES = 12, 5 * 10**9  # the layers of each sample, and the tensors of the first
 _ROUNDING = 1e-4  # a float32 error up to this is not worth tracing
 _MIN_OWN, _MIN_LOSSY_HARM = 1e-3, 1e-2
 _MIN_SHARE_OF_WORST = 0.2
@@ -30,7 +37,7 @@ class LayerErrors:
 
     def __init__(self, a: Taps, b: Taps, pairs: Pairs) -> None:
         taken = set(pairs.values())
-        self._pairs, self._sinks = pairs, find_sinks(a)
+        self._a, self._pairs, self._sinks = a, pairs, find_sinks(a)
         # A softmax or a sigmoid can hide an error on one input, so the logits are watched too.
         self._watched = [*self._sinks, *[name for name in a if a[name].weighted][-1:]]
         self._segments = {
@@ -43,25 +50,48 @@ class LayerErrors:
         self._own, self._accumulated, self._output, self._harm = (
             defaultdict[str, list[float]](list) for _ in range(4)
         )
-        self._causes: dict[str, tuple[float, Cause]] = {}
+        self._causes: dict[str, Cause] = {}
         self.samples = 0
 
-    def add_sample(self, expected: Tensors, actual: Tensors, replay: Replay) -> None:
+    def add_sample(
+        self, expected: Tensors, actual: Tensors, replay_a: Replay, replay_b: Replay | None
+    ) -> None:
+        """Measure one input. Where B can't be replayed, A's layers are given B's inputs instead."""
         self.samples += 1
         given = take_values(self._pairs, expected, actual)
-        replayed, own = replay(given), {}
-        for name, got in given.items():
-            self._accumulated[name].append(_relative_error(expected[name], got))
-            if replayed[name].shape == got.shape and _has_numbers(replayed[name], expected[name]):
-                own[name] = _relative_error(replayed[name], got)
+        if replay_b:
+            fed = take_values({b: a for a, b in self._pairs.items()}, actual, expected)
+            wanted, found = expected, take_values(self._pairs, expected, replay_b(fed))
+            broken = {a for a, b in self._pairs.items() if b in fed and _lost(expected[a], fed[b])}
+        else:
+            wanted, found = replay_a(given), given
+            broken = {name for name in given if _lost(expected[name], given[name])}
+        own = {}
+        for name in given:
+            self._accumulated[name].append(_relative_error(expected[name], given[name]))
+            parents = (parent for tap in self._segments[name].a for parent in tap.parents)
+            if (
+                name in found
+                and wanted[name].shape == found[name].shape
+                and broken.isdisjoint(parents)
+            ):
+                own[name] = _relative_error(wanted[name], found[name])
                 self._own[name].append(own[name])
-        for name in sorted(own, key=lambda name: -own[name])[:_TRACED_LAYERS]:
-            if own[name] > _ROUNDING:
-                self._trace(name, expected, replayed[name], given[name], replay)
-                if own[name] > self._causes.get(name, (0.0,))[0]:
-                    dtype = actual[self._pairs[name]].dtype
-                    cause = find_cause(self._segments[name], replayed[name], given[name], dtype)
-                    self._causes[name] = own[name], cause
+        for name in self._choose_traced(own, sum(value.nbytes for value in expected.values())):
+            self._trace(name, expected, wanted[name], found[name], replay_a)
+            if self._harm[name] and self._harm[name][-1] >= max(self._harm[name]):
+                dtype = actual[self._pairs[name]].dtype
+                self._causes[name] = find_cause(
+                    self._segments[name], wanted[name], found[name], dtype
+                )
+
+    def _choose_traced(self, own: Mapping[str, float], run_bytes: int) -> list[str]:
+        """A small error can do much harm, so the first sample traces as many as it can afford."""
+        ranked = sorted((name for name in own if own[name] > _ROUNDING), key=lambda n: -own[n])
+        if self.samples == 1:
+            return ranked[: max(_TRACED_BYTES // max(run_bytes, _TRACED_BYTES // 200), _TRACED)]
+        known = sorted(ranked, key=lambda name: -max(self._harm.get(name) or [0]))
+        return list(dict.fromkeys((*known[:_TRACED], *ranked[: _TRACED // 4])))
 
     def _trace(self, name: str, expected: Tensors, want: Array, got: Array, replay: Replay) -> None:
         """Add this layer's own error alone to the reference, and see what reaches the end."""
@@ -88,14 +118,19 @@ class LayerErrors:
 
     def findings(self) -> tuple[Finding, ...]:
         """Return a finding for each layer that does much of the harm, the worst first."""
-        harm = {name: _rms(errors, self.samples) for name, errors in self._harm.items()}
+        harm = {name: _rms(errors, self.samples) for name, errors in self._harm.items() if errors}
         found: dict[str, Finding] = {}
         worst = 0.0
         for name in sorted(harm, key=lambda name: -harm[name]):
-            cause, paths = self._causes[name][1], self._segments[name].paths
+            cause, paths = self._causes[name], self._segments[name].paths
             own, output = _rms(self._own[name]), _rms(self._output[name], self.samples)
             least = _MIN_LOSSY_HARM if cause.is_rounding else _ROUNDING
-            if own > _MIN_OWN and harm[name] > max(least, _MIN_SHARE_OF_WORST * worst):
+            if cause.is_rounding:  # a tensor stays rounded while any layer that reads it is
+                readers = (tap.path for tap in self._a.values() if name in tap.parents)
+                paths = tuple(dict.fromkeys((*paths, *readers)))
+            if (own > _MIN_OWN or cause.is_rounding) and harm[name] > max(
+                least, _MIN_SHARE_OF_WORST * worst
+            ):
                 worst = max(worst, min(harm[name], 1.0))
                 message = f"{_describe_errors(paths[0], own, output)} {cause.text}"
                 finding = Finding(
@@ -117,10 +152,10 @@ def _percent(share: float) -> str:
     return units.percent(share) if share >= 0.001 else "less than 0.1%"
 
 
-def _has_numbers(replayed: Array, expected: Array) -> bool:
-    """Whether the layer's input was sound. After the first NaN, no layer's own error is known."""
-    return bool(
-        np.isfinite(replayed).all() or (np.isfinite(replayed) == np.isfinite(expected)).all()
+def _lost(want: Array, got: Array) -> bool:
+    """Whether numbers became NaN or infinite. The own error of the next layer is then unknown."""
+    return not np.isfinite(got).all() and bool(
+        (np.isfinite(want) & ~np.isfinite(got.reshape(want.shape))).any()
     )
 
 
@@ -128,16 +163,16 @@ def _relative_error(want: Array, got: Array) -> float:
     """Return the relative L2 error. It is infinite for other shapes, or NaN in other places."""
     if want.shape != got.shape:
         return np.inf
-    want, got = (array.ravel().astype(np.float64) for array in (want, got))
-    ordinary = np.abs(want) < 1e9  # what is larger is a mask, which would hide all other values
-    if not ordinary.all():
-        want, got = want[ordinary], got[ordinary]
+    want, got = (a.ravel().astype(np.result_type(a, np.float32), copy=False) for a in (want, got))
+    if not max(want.max(initial=0), -want.min(initial=0)) < MASK_VALUE:
+        want, got = want[ordinary := np.abs(want) < MASK_VALUE], got[ordinary]
     error = np.abs(got - want)
     if not np.isfinite(largest := error.max(initial=0)):
         return np.inf
-    if largest <= SIGMOID_FLOOR and want.min(initial=0) >= 0 and want.max(initial=0) < 0.01:
-        return 0.0  # the rounding of a sigmoid near 0
-    return float(np.linalg.norm(error) / (np.linalg.norm(want) or np.sqrt(error.size)))
+    if not largest or (largest <= SIGMOID_FLOOR and want.min() >= 0 and want.max() < 0.01):
+        return 0.0  # a sigmoid near 0 is mostly rounding
+    scale = float(np.linalg.norm(want)) or np.sqrt(error.size)
+    return float(largest) * float(np.linalg.norm(error / largest)) / scale
 
 
 def _rms(errors: Sequence[float], count: int = 0) -> float:

@@ -14,7 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerscope._analysis.layer_errors.taps import Replay, Taps, Tensors, find_segment, find_sinks
+from layerscope._analysis.layer_errors.taps import (
+    MASK_VALUE,
+    Replay,
+    Taps,
+    Tensors,
+    find_segment,
+    find_sinks,
+)
 from layerscope._base.errors import RunError
 from layerscope._request import Array
 
@@ -28,7 +35,6 @@ _EQUAL = 1e-4
 _MIN_GAIN = 0.3  # in digits of agreement
 _LEAD = 0.7  # the digits by which a pair must be closer than the one that it replaces
 _NEIGHBOURS, _MAX_TRIALS, _MAX_ROUNDS = 6, 14, 8
-_MASK_VALUE = 1e9  # attention masks add such numbers, which would hide all the others
 
 
 class _State(NamedTuple):
@@ -174,7 +180,7 @@ def _sample_positions(size: int) -> Array:
 def _sample(tensor: Array) -> Array:
     """Return the values at fixed positions, with NaN for those that are not ordinary numbers."""
     values = tensor.ravel()[_sample_positions(tensor.size)].astype(np.float64)
-    return np.where(np.abs(values) < _MASK_VALUE, values, np.nan)
+    return np.where(np.abs(values) < MASK_VALUE, values, np.nan)
 
 
 def _distances(ours: list[Array], theirs: list[Array]) -> Array:

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from layerscope._records import CONTRACTIONS, Graph, Op
 from layerscope._request import Array
 
+MASK_VALUE = 1e9
+"""Larger values are left out of errors. Attention masks add them, and they would hide the rest."""
+
 Tensors = Mapping[str, Array]
 """The values of a model's taps by name."""
 

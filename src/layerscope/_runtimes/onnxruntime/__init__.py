@@ -13,7 +13,6 @@ RUNTIME = Runtime(
     package="onnxruntime",
     distributions=("onnxruntime", "onnxruntime-gpu"),
     cuda=True,
-    expose_taps=deferred(__name__, "taps.expose_taps"),
     kernels=deferred(__name__, "kernels.time_kernels"),
     write=deferred(__name__, "prepare.write"),
     tool=Tool(

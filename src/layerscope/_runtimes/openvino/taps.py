@@ -7,8 +7,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from layerscope import _readers
 from layerscope._analysis.layer_errors.taps import Tap, Taps
-from layerscope._runtimes.onnxruntime import taps as onnx_taps
+from layerscope._onnx.file import onnx_files
+from layerscope._onnx.taps import read_taps, write_exposed_copy
 from layerscope._sessions.job import Job
 
 _WEIGHTED = ("Convolution", "MatMul", "LSTM", "GRU")
@@ -16,8 +18,14 @@ _NO_DATA = ("Const", "ShapeOf", "Result")
 
 
 def expose_taps(job: Job, folder: Path) -> tuple[Job, Taps]:
-    if job.files[0].suffix != ".xml" and job.context:
-        return onnx_taps.expose_taps(job, folder)
+    if job.files[0].suffix == ".xml" or not job.context:
+        return _expose_in_xml(job, folder)
+    taps = read_taps(job.files[0], _readers.read(job.context))
+    write_exposed_copy(job.files[0], taps, folder / "exposed.onnx")
+    return replace(job, files=onnx_files(folder / "exposed.onnx")), taps
+
+
+def _expose_in_xml(job: Job, folder: Path) -> tuple[Job, Taps]:
     tree = ElementTree.parse(job.files[0])
     layers = {layer.attrib["id"]: layer for layer in tree.findall("layers/layer")}
     inputs: dict[str, list[tuple[str, str]]] = {number: [] for number in layers}
