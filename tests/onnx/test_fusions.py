@@ -43,6 +43,15 @@ def test_what_only_looks_like_attention_is_left(made, changes):
     assert made(attention(**changes), "fuse-attention") is None
 
 
+def test_attention_is_fused_where_the_keys_are_transposed_in_three_axes(made):
+    g = Sketch()
+    heads = g.Transpose(g.Reshape("x", ints(3, 5, 2, 4)), perm=[0, 2, 1, 3])
+    keys = g.Reshape(g.Transpose(g.Reshape(heads, ints(6, 5, 4)), perm=[0, 2, 1]), ints(3, 2, 4, 5))
+    mixed = g.MatMul(g.Softmax(g.Mul(g.MatMul(heads, keys), 0.01)), heads)
+    g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), ints(3, 5, 8))
+    assert "MultiHeadAttention" in made(g.model({"x": [3, 5, 8]}, 3), "fuse-attention")
+
+
 def moments_layernorm(axis=1, share=1 / 4, square_axis=None, kept=None):
     """The statistics lose their axis, and get it back from a shape in int32."""
     g = Sketch()

@@ -116,9 +116,9 @@ def _mish(node: ir.Node) -> ir.Value | None:
 
 
 def _silu(node: ir.Node) -> ir.Value | None:
-    return _match_gate(node, 1, lambda gate, x: _argument(gate, "Sigmoid") is x) or _match_op(
-        "Swish", node
-    )
+    if e.is_op(node, "Swish"):
+        return node.inputs[0] if e.attribute(node, "alpha", 1) == 1 else None
+    return _match_gate(node, 1, lambda gate, x: _argument(gate, "Sigmoid") is x)
 
 
 def _clipped_hardswish(node: ir.Node) -> ir.Value | None:
