@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from layerscope._analysis.cost import cost
-from layerscope._readers.deployed import Extent, check_count
+from layerscope._readers.deployed import DamageError, Extent, check_count
 from layerscope._readers.modules import nested_modules
 from layerscope._records import (
     CONTRACTIONS,
@@ -165,6 +165,9 @@ class GraphBuilder:
         self, framework: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], values: bool
     ) -> Graph:
         """`values` reads the weights, to add their statistics."""
+        for op in self.ops:
+            if min(cost(op) or (0,)) < 0:
+                raise DamageError(f"the operator {op.name[:80]} has impossible settings")
         return Graph(
             name="",
             framework=framework,

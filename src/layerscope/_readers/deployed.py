@@ -102,7 +102,7 @@ class Extent(NamedTuple):
 
 
 def ask_runtime(
-    loaded: Loaded, package: str, function: Callable[[str, A], T], inputs: A
+    loaded: Loaded, package: str, function: Callable[[str, A], T], make_inputs: Callable[[], A]
 ) -> tuple[T | None, list[str]]:
     """Get the shapes that a file does not state from its runtime, or else a warning.
 
@@ -116,6 +116,6 @@ def ask_runtime(
     progress.step(f"Finding the shapes of {loaded.name} with its runtime")
     try:
         with closing(Child(RUNTIME_TIMEOUT_S)) as child:
-            return child.call(function, str(loaded.path), inputs), []
+            return child.call(function, str(loaded.path), make_inputs()), []
     except RunError as error:
         return None, [f"{unknown} Check --input, because its runtime failed too: {error}"]

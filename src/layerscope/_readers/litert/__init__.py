@@ -31,7 +31,9 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
     with refuse_damage(loaded.path, loaded.format):
         walk = Walk(model, shapes, None)
         if not walk.builder.resolved:
-            seen, warnings = ask_runtime(loaded, "ai_edge_litert", run_litert, make_feeds(binding))
+            seen, warnings = ask_runtime(
+                loaded, "ai_edge_litert", run_litert, lambda: make_feeds(binding)
+            )
             walk = walk if seen is None else Walk(model, shapes, seen)
             walk.builder.warnings += warnings
         return walk.finish(values)

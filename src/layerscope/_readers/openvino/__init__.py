@@ -30,7 +30,7 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
     with refuse_damage(loaded.path, loaded.format):
         walk = Walk(layers, loaded.path, shapes, None)
         if not walk.builder.resolved:
-            seen, warnings = ask_runtime(loaded, "openvino", infer_openvino, shapes)
+            seen, warnings = ask_runtime(loaded, "openvino", infer_openvino, lambda: shapes)
             walk = walk if seen is None else Walk(layers, loaded.path, shapes, seen)
             walk.builder.warnings += warnings
         return walk.finish(values)
