@@ -41,10 +41,11 @@ def time_operators(
             buffer.offset = buffer.size = 0
     whole, operators = _run_whole(path, feeds), model.subgraphs[0].operators
     changing = {*feeds, *(number for index in indices for number in operators[index].outputs)}
+    shapes = {entry["index"]: list(entry["shape"]) for entry in whole.get_tensor_details()}
     rows = []
     for index in indices:
         with suppress(RuntimeError, ValueError):
-            packed, inputs = _extract(model, operators[index], changing, whole.get_tensor)
+            packed, inputs = _extract(model, operators[index], changing, shapes, whole.get_tensor)
             rows.append({"index": index, "time_us": _time(start(packed), inputs, runs)})
     return rows
 
@@ -65,7 +66,11 @@ def _run_whole(path: str, feeds: dict[int, Array]) -> Any:
 
 
 def _extract(
-    model: Any, operator: Any, changing: set[int], value_of: Callable[[int], Array]
+    model: Any,
+    operator: Any,
+    changing: set[int],
+    shapes: dict[int, list[int]],
+    value_of: Callable[[int], Array],
 ) -> tuple[bytes, dict[int, Array]]:
     """Return a model of one operator, and its inputs. What does not change becomes a constant."""
     part, graph, operator = copy.copy(model), schema.SubGraphT(), copy.copy(operator)
@@ -81,12 +86,11 @@ def _extract(
         tensor = copy.copy(model.subgraphs[0].tensors[number])
         buffer = copy.copy(model.buffers[tensor.buffer])
         if buffer.data is None and not tensor.isVariable:
-            value = value_of(number)
-            tensor.shape, tensor.shapeSignature = list(value.shape), None
+            tensor.shape, tensor.shapeSignature = shapes.get(number, tensor.shape), None
             if is_input and number in changing:
-                inputs[len(graph.tensors)] = value
+                inputs[len(graph.tensors)] = value_of(number)
             elif is_input:
-                buffer.data = value.reshape(-1).view("uint8")
+                buffer.data = value_of(number).reshape(-1).view("uint8")
         tensor.buffer = len(part.buffers)
         part.buffers.append(buffer)
         graph.tensors.append(tensor)
