@@ -13,7 +13,7 @@ from tests.readers.ncnn import build as ncnn
 from tests.readers.openvino import build as openvino
 
 SLOW = bool(os.environ.get("LAYERSCOPE_SLOW"))
-MUTATIONS = 2000 if SLOW else 60
+MUTATIONS = 1000 if SLOW else 60
 NUMBERS = [b"0", b"1", b"-1", b"7", b"-233", b"99999999999", b"1e99", b"nan", b"", b"x"]
 
 

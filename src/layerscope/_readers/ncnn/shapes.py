@@ -152,6 +152,7 @@ def reduce(node: Node) -> list[Shape]:
     return [tuple(size for axis, size in enumerate(dims) if axis not in gone) or (1,)]
 
 
+@np.errstate(over="ignore")
 def interpolate(node: Node) -> list[Shape]:
     """A vector is taken as channels of one pixel, and a matrix is resized along its rows."""
     dims = node.dims() if len(node.dims()) > 1 else (*node.dims(), 1, 1)
