@@ -7,6 +7,8 @@ other elementary operation (an add, a comparison, an exp). Each formula's docstr
     products  further matrix products, as (results, contracted length) pairs
     bias      whether a bias is added to each result
     fused     the name of an activation applied to each result
+    has_body  it is a branch or a loop, whose work is that of the operators inside it
+    observed  its results' shapes could not be inferred, and come from a run or from the file
 """
 
 from collections.abc import Callable, Mapping, Sequence

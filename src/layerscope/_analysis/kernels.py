@@ -1,7 +1,7 @@
 """What a run's kernels show besides their times: costs, bounds and split activations."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from math import prod
@@ -81,6 +81,7 @@ def mark_activations(kernels: Sequence[Kernel], graph: Graph | None) -> tuple[Ke
             if kernel.operators:
                 functions.pop(index, None)
                 by_operator[kernel.operators[0]].append(index)
+        kernels = _mark_expanded_nodes(kernels, by_operator, graph)
         for function, parts in find_split_activations(Adjacency(graph)):
             functions |= {index: function for part in parts for index in by_operator[part]}
     return tuple(
@@ -89,6 +90,21 @@ def mark_activations(kernels: Sequence[Kernel], graph: Graph | None) -> tuple[Ke
         else kernel
         for index, kernel in enumerate(kernels)
     )
+
+
+def _mark_expanded_nodes(
+    kernels: Sequence[Kernel], by_operator: Mapping[int, Sequence[int]], graph: Graph
+) -> list[Kernel]:
+    """Give an operator's meaning to the small kernels into which a runtime expanded it."""
+    marked = list(kernels)
+    for op_index, indices in by_operator.items():
+        op = graph.ops[op_index]
+        if len(indices) > 1 and op.kind in ("activation", "normalization", "softmax"):
+            for index in indices:
+                if kernels[index].kind in ("activation", "elementwise", "reduction"):
+                    function = op.attrs.get("function")
+                    marked[index] = replace(kernels[index], kind=op.kind, function=function)
+    return marked
 
 
 def _find_activation_chains(kernels: Sequence[Kernel]) -> Iterator[tuple[int, str]]:

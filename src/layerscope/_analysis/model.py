@@ -65,7 +65,9 @@ def analyse(graph: Graph, *, list_weights: bool = False) -> Model:
         training=_training(graph.backward, trainable) if graph.backward else None,
         decoding=_decoding(graph.decode) if graph.decode else None,
         notes=graph.notes,
-        warnings=graph.warnings + _nonfinite_warnings(graph.weights),
+        warnings=graph.warnings
+        + _nonfinite_warnings(graph.weights)
+        + _denormal_warnings(graph.weights),
     )
 
 
@@ -165,4 +167,17 @@ def _nonfinite_warnings(weights: Sequence[Weight]) -> tuple[str, ...]:
         f"{weight.name} holds {values.nans:,} NaN and {values.infinities:,} infinite values."
         for weight in weights
         if (values := weight.values) and (values.nans or values.infinities)
+    )
+
+
+def _denormal_warnings(weights: Sequence[Weight]) -> tuple[str, ...]:
+    counts = Counter(
+        {w.name: w.values.denormals for w in weights if w.values and w.values.denormals}
+    )
+    if not counts:
+        return ()
+    worst = ", ".join(f"{count:,} in {name}" for name, count in counts.most_common(3))
+    return (
+        f"The weights hold {counts.total():,} denormal values ({worst}). Many CPUs compute with "
+        "these tiny numbers far more slowly. Set them to 0.",
     )

@@ -17,4 +17,13 @@ def weight_values(array: Array) -> WeightValues:
     if not finite.size:
         return WeightValues(None, None, None, zeros, nans, infinities)
     mean = float(finite.mean(dtype=np.float64))
-    return WeightValues(float(finite.min()), float(finite.max()), mean, zeros, nans, infinities)
+    extremes = float(finite.min()), float(finite.max())
+    return WeightValues(*extremes, mean, zeros, nans, infinities, _count_denormals(finite))
+
+
+def _count_denormals(values: Array) -> int:
+    """Count the values too small for full precision. CPUs widen float16, so its own are fine."""
+    if values.dtype.kind != "f" or values.dtype.itemsize < 4:
+        return 0
+    smallest = np.finfo(values.dtype).smallest_normal
+    return int(np.count_nonzero(values[np.abs(values) < smallest]))

@@ -9,7 +9,7 @@ from layerscope._api.limits import add_budget_checks
 from layerscope._api.report import Report
 from layerscope._base.files import PathLike
 from layerscope._measure.advice import add_findings, parse_chip
-from layerscope._measure.kernels import add_kernels, find_rewrites
+from layerscope._measure.kernels import add_kernels, find_rewrites, recount_profiled_run
 from layerscope._measure.latency import measure
 from layerscope._measure.output_checks import check_conversion
 from layerscope._records import View
@@ -60,6 +60,8 @@ def profile(
         job = _runtimes.prepare(loaded, target, Path(folder))
         run, checks = check_conversion(job, measure([job], schedule)[0], Path(folder))
         run = run if run.error else add_kernels(run, job, graph, timeout)
+        if graph:
+            run, graph = recount_profiled_run(run, job.loaded, graph)
         rewrites = find_rewrites(job, run)
     report = Report("profile", (analyse(graph),) if graph else (), (run,), checks, view=view)
     report = add_findings(

@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+from layerscope import _readers
 from layerscope._analysis.findings.context import RewriteMatch
+from layerscope._analysis.matching.by_hints import assign_kernels_to_ops
 from layerscope._base import progress
 from layerscope._base.errors import RunError
 from layerscope._records import Graph, Run
+from layerscope._request import Loaded
 from layerscope._sessions.job import Job
 
 MAX_PROFILED_RUNS = 30
@@ -23,6 +26,24 @@ def add_kernels(run: Run, job: Job, graph: Graph | None, timeout: float | None) 
         return replace(run, kernels=kernels)
     note = f"{run.runtime} gives no time for each layer here, so only the whole model was timed."
     return replace(run, notes=(*run.notes, note))
+
+
+def recount_profiled_run(run: Run, loaded: Loaded, graph: Graph) -> tuple[Run, Graph]:
+    """Count the model again if the profiled run had other shapes, as with random lengths."""
+    pairs = [
+        (tensor, shape)
+        for kernel in run.kernels
+        for op in (graph.ops[index] for index in kernel.operators[:1])
+        if "observed" in op.attrs and op.op == kernel.op
+        for tensor, shape in zip(op.outputs, kernel.output_shapes, strict=False)
+        if shape is not None
+    ]
+    if all(tensor.shape == shape for tensor, shape in pairs):
+        return run, graph
+    shapes = {tensor.name: shape for tensor, shape in pairs}
+    recounted = _readers.read(replace(loaded, observed_shapes=shapes))
+    names = [[graph.ops[index].name for index in kernel.operators] for kernel in run.kernels]
+    return replace(run, kernels=assign_kernels_to_ops(run.kernels, recounted, names)), recounted
 
 
 def find_rewrites(job: Job, run: Run) -> list[RewriteMatch]:

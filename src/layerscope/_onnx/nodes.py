@@ -141,3 +141,13 @@ def _on_cycle(needs: list[set[int]]) -> int:
         seen.add(index)
         index = min(needs[index])
     return index
+
+
+def name_in_callers(node: Node, callers: Sequence[Node]) -> str:
+    """Name a node of a subgraph or a function after the nodes that hold it, outermost first."""
+    name = node.name
+    for caller in reversed(callers):
+        if name.startswith("/"):  # already a full scope
+            break
+        name = f"{caller.name}/{name}"
+    return name

@@ -8,7 +8,7 @@ import onnx
 
 from layerscope._base.files import PathLike
 from layerscope._onnx.file import read_structure, write_copy
-from layerscope._onnx.nodes import defined_names, named_nodes
+from layerscope._onnx.nodes import Node, defined_names, name_in_callers, named_nodes
 
 STAMP = re.compile(r"__[nt]\d+__")
 
@@ -16,7 +16,7 @@ STAMP = re.compile(r"__[nt]\d+__")
 def write_stamped_copy(path: PathLike, folder: PathLike) -> tuple[Path, dict[str, str]]:
     """Write a runnable copy into `folder`; also return each stamp's `Op.name` or `Tensor.name`.
 
-    Nodes of the main graph become `__n<number>__`, and its internal values and initializers
+    Nodes become `__n<number>__`, and the main graph's internal values and initializers
     `__t<number>__`. The model's inputs and outputs keep their names.
     """
     model = read_structure(path)
@@ -28,13 +28,21 @@ def write_stamped_copy(path: PathLike, folder: PathLike) -> tuple[Path, dict[str
     internal = sorted(defined_names(graph) - ports - {""})
     renames = {name: f"__t{number}__" for number, name in enumerate(internal)}
     originals = {stamp: name for name, stamp in renames.items()}
-    for number, node in enumerate(named_nodes(graph.node)):
-        node.proto.name = f"__n{number}__"
-        originals[node.proto.name] = node.name
+    _stamp_nodes(graph, (), originals)
     _rename(graph, renames)
     target = Path(folder, f"stamped-{Path(path).stem[:100]}.onnx")
     write_copy(model, Path(path).expanduser(), target)
     return target, originals
+
+
+def _stamp_nodes(
+    graph: onnx.GraphProto, callers: tuple[Node, ...], originals: dict[str, str]
+) -> None:
+    for node in named_nodes(graph.node):
+        node.proto.name = f"__n{len(originals)}__"
+        originals[node.proto.name] = name_in_callers(node, callers)
+        for inner in node.graphs:
+            _stamp_nodes(inner, (*callers, node), originals)
 
 
 def remove_stamps(text: str, originals: Mapping[str, str]) -> str:

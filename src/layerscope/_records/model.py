@@ -48,6 +48,7 @@ class WeightValues:
     zeros: float | None
     nans: int = 0
     infinities: int = 0
+    denormals: int = 0
 
 
 @dataclass(frozen=True, slots=True)

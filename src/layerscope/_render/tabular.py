@@ -119,7 +119,7 @@ def _weight(weight: Weight) -> Record:
         **_pick(weight, "name path"),
         "shape": units.shape(weight.shape),
         **_pick(weight, "dtype bytes buffer trainable"),
-        **_pick(weight.values, "min max mean zeros nans infinities"),
+        **_pick(weight.values, "min max mean zeros nans infinities denormals"),
     }
 
 

@@ -94,6 +94,8 @@ class Loaded:
     random_weights: bool = False
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # of the export that made this file
+    to_run: bool = False  # if so, an ONNX model is counted on the branches that its feeds take
+    observed_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by a profiler
 
 
 def _parse_constructor_arguments(arg: object) -> Mapping[str, object] | None:

@@ -28,7 +28,7 @@ _METHODS = {
     "__ge__": "greater_equal", "__lt__": "less_than", "__le__": "less_equal", "__eq__": "equal",
     "__ne__": "not_equal", "_getitem_dygraph": "getitem", "_setitem_dygraph": "setitem_",
     "clone": "clone", "contiguous": "contiguous", "detach": "detach", "copy_": "copy_",
-    "_copy_to": "copy_to", "numpy": "numpy",
+    "_copy_to": "copy_to", "numpy": "numpy", "cdist": "cdist", "backward": "backward",
 }
 # fmt: on
 _lock = threading.RLock()
@@ -37,12 +37,15 @@ _lock = threading.RLock()
 @functools.lru_cache(maxsize=None)
 def _operators() -> dict[int, str]:
     """The name of each native operator, by its id."""
-    return {
+    # These are written in Python, and are counted whole: paddle.grad's operators can't be seen.
+    whole = {id(paddle.cdist): "cdist", id(paddle.grad): "grad"}
+    native = {
         id(function): name
         for module in (paddle._legacy_C_ops, paddle._C_ops)
         for name, function in vars(module).items()
         if type(function) is type(len) and not name.endswith(("_grad", "_grad_", "_info"))
     }
+    return {**native, **whole}
 
 
 def _references(owners: Iterable[Any]) -> list[tuple[Any, str, str]]:

@@ -293,3 +293,36 @@ def test_every_timed_run_starts_from_the_same_state():
     report = layerscope.profile(Decoder(), (2, 4), threads=1, warmup=2, runs=5)
     assert (report.runs[0].error, report.totals.macs) == (None, 2 * 3 * 4)
     assert "changes cache, steps" in " ".join(report.runs[0].notes)
+
+
+class Calling(paddle.nn.Layer):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.linear = body, paddle.nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+@pytest.mark.parametrize("rows", [3, 30])
+@pytest.mark.parametrize("cdist", [lambda x: paddle.cdist(x, x), lambda x: x.cdist(x, p=2)])
+def test_euclidean_distances_are_a_matrix_multiplication(cdist, rows):
+    report = layerscope.summary(Calling(lambda _, x: cdist(x)), (rows, 4))
+    assert (report.totals.macs, report.uncounted) == (rows * rows * 4, [])
+
+
+def test_a_gradient_in_forward_is_a_lower_bound():
+    def body(self, x):
+        x = x.detach()
+        x.stop_gradient = False
+        return paddle.grad(self.linear(x).sum(), x)[0]
+
+    layer = Calling(body)
+    report = layerscope.summary(layer, (2, 4))
+    assert (report.totals.macs, [entry.op for entry in report.uncounted]) == (32, ["grad"])
+    assert report.totals.trainable_params == 20 and not layer.linear.weight.stop_gradient
+
+
+def test_an_error_in_the_layer_s_code_does_not_blame_the_input():
+    with pytest.raises(layerscope.LayerscopeError, match=r"model's code at test_layers\.py"):
+        layerscope.summary(Calling(lambda self, x: self.missing(x)), (2, 4))

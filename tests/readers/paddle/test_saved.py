@@ -169,7 +169,7 @@ def test_an_unknown_operator_is_named_and_the_rest_counted(saved, tmp_path):
 def test_control_by_data_is_not_passed_off_as_exact(saved, suffix):
     model = model_of(saved[suffix] / f"steered{suffix}")
     assert model.totals.macs == 2 * 16
-    assert [one.op for one in model.uncounted] == ["while"]
+    assert {one.op for one in model.uncounted} == {"if", "while"}
     assert "first branch" in model.warnings[0]
 
 

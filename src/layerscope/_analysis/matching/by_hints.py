@@ -165,9 +165,10 @@ def _with_costs(
         return kernel
     costs = list(filter(None, map(cost, ops)))
     known = len(costs) == len(ops)
+    takes_kind = kernel.kind == "unknown" and "has_body" not in ops[0].attrs
     return replace(
         kernel,
-        kind=ops[0].kind if kernel.kind == "unknown" else kernel.kind,
+        kind=ops[0].kind if takes_kind else kernel.kind,
         macs=sum(part.macs for part in costs) if known else kernel.macs,
         flops=sum(part.flops for part in costs) if known else kernel.flops,
         bytes_moved=_bytes_moved(op_indices, adjacency),

@@ -33,7 +33,7 @@ def load(source: Source, format: str, *, run: bool) -> Loaded:
         extents(model, path)
         notes = tuple(ports.bind(model.graph, source).notes)
     name = (model.graph.name or "model") if in_memory else path.name
-    return Loaded(name, format, source, path=path, notes=notes)
+    return Loaded(name, format, source, path=path, notes=notes, to_run=run)
 
 
 def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
@@ -41,7 +41,7 @@ def read(loaded: Loaded, *, train: bool, values: bool) -> Graph:
 
     assert loaded.path
     with _refuse_malformed(loaded.path), pause_gc():
-        return build_graph(_read_model(loaded.path), loaded.path, loaded.source, values=values)
+        return build_graph(_read_model(loaded.path), loaded.path, loaded, values=values)
 
 
 def feeds(loaded: Loaded) -> dict[str, Array]:

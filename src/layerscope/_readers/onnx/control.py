@@ -94,6 +94,8 @@ def _if(walk: Walker, step: Step, scope: Scope) -> list[Value]:
     side = max(passes, key=lambda side: _branch_cost(passes[side]))
     walk.keep(passes[side])
     if condition is None:
+        if any(_is_uncounted(run) for name, run in passes.items() if name != side):
+            step.kind = "unknown"  # the other branch may cost more
         which = "only one that takes these shapes" if errors else "costlier"
         text = f"depends on the data: its {side} branch, the {which}, was assumed"
     else:
@@ -101,6 +103,10 @@ def _if(walk: Walker, step: Step, scope: Scope) -> list[Value]:
     walk.notes.append(Note(f"The If node {node.name} {text}.", condition is None))
     step.inputs = [*step.inputs, *passes[side].outputs]
     return [_view(v, v.shape, with_data=condition is not None) for v in passes[side].outputs]
+
+
+def _is_uncounted(run: SubgraphRun) -> bool:
+    return any(describe(step)[0] == "unknown" for step in run.steps)
 
 
 def _branch_cost(run: SubgraphRun) -> tuple[int, ...]:
@@ -130,7 +136,7 @@ class _Loop:
             self.limit = 0
         self.conditional = condition is not None
         self.assumed = any(value and value.data is None for value in step.inputs[:2])
-        self.unfinished = False
+        self.unfinished = self.unbounded = False
         self.passes: list[tuple[SubgraphRun, int]] = []
         self.trips = 0
         self.any_trip = self._walk_trip(None)
@@ -178,6 +184,7 @@ class _Loop:
             if continues is None or (to_limit and self.limit is None):
                 self.assumed = to_limit = True
                 if self.limit is None:
+                    self.unbounded = True
                     break
 
     def note(self) -> Note:
@@ -186,6 +193,7 @@ class _Loop:
             text = f"is too long to follow: only {trips} were counted"
         elif self.assumed:
             bound = ", its limit" if self.trips == self.limit else ""
+            bound = ", and may make more" if self.unbounded else bound
             text = f"depends on the data: it was assumed to make {trips}{bound}"
         else:
             text = f"makes {trips}"
@@ -205,7 +213,7 @@ def _loop(walk: Walker, step: Step, scope: Scope) -> list[Value]:
     loop = _Loop(walk, step, scope)
     _keep_merged(walk, loop.passes)
     walk.notes.append(note := loop.note())
-    if loop.unfinished:
+    if loop.unfinished or loop.unbounded:
         step.kind = "unknown"
     start, results = [value for value in step.inputs[2:] if value], []
     for first, last in zip(start, loop.state, strict=True):

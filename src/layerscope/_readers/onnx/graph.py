@@ -7,8 +7,9 @@ from pathlib import Path
 import onnx
 
 from layerscope._onnx.dtypes import DTYPES
-from layerscope._onnx.nodes import Names
+from layerscope._onnx.nodes import Names, name_in_callers
 from layerscope._readers.onnx import ports, weights
+from layerscope._readers.onnx.control import FLOWS
 from layerscope._readers.onnx.decoding import next_token
 from layerscope._readers.onnx.families import MEASURES
 from layerscope._readers.onnx.operators import describe
@@ -17,16 +18,17 @@ from layerscope._readers.onnx.resolve import resolve
 from layerscope._readers.onnx.values import ACTIVE, FIXED, Operands, Step, Value
 from layerscope._readers.onnx.walk import Program, Walk
 from layerscope._records import DecodeStep, Graph, Op, Role, Tensor, Weight
-from layerscope._request import Source
+from layerscope._request import Loaded
 
 MAX_NOTES = 8
 
 
-def build_graph(model: onnx.ModelProto, path: Path, source: Source, *, values: bool) -> Graph:
+def build_graph(model: onnx.ModelProto, path: Path, loaded: Loaded, *, values: bool) -> Graph:
     program = Program(model, path)
-    binding = ports.bind(model.graph, source)
+    binding = ports.bind(model.graph, loaded.source)
     ports.require_sizes(binding)
-    walk, notes, warnings = resolve(program, binding)
+    timed = loaded.to_run and not values  # listing weights also loads a model as if to run it
+    walk, notes, warnings = resolve(program, binding, timed, loaded.observed_shapes)
     walk.steps = _delay_weight_steps(walk.steps)
     usages = weights.usages(walk.steps)
     stored = weights.find_weights(walk, usages)
@@ -87,18 +89,11 @@ def _step_names(walk: Walk) -> dict[Step, str]:
     """Name each step. A node in a subgraph or function is also named after its caller."""
     names = Names(node.name for node in walk.program.main.nodes)
     return {
-        step: names.claim(_inner_name(step)) if step.callers else step.node.name
+        step: names.claim(name_in_callers(step.node, step.callers))
+        if step.callers
+        else step.node.name
         for step in walk.steps
     }
-
-
-def _inner_name(step: Step) -> str:
-    name = step.node.name
-    for caller in reversed(step.callers):
-        if name.startswith("/"):  # already a full scope
-            break
-        name = f"{caller.name}/{name}"
-    return name
 
 
 def _flow_notes(walk: Walk) -> list[str]:
@@ -115,7 +110,7 @@ class _Tensors(dict[Value, Tensor]):
 
     def __init__(self, walk: Walk, stored: Mapping[Value, Weight]) -> None:
         self._main, self._names = walk.scope, Names(walk.scope)
-        self._weights = set(stored)
+        self._weights, self._observed = set(stored), set(walk.hinted)
 
     def __missing__(self, value: Value) -> Tensor:
         name = value.name if self._main.get(value.name) is value else self._names.claim(value.name)
@@ -131,6 +126,10 @@ class _Tensors(dict[Value, Tensor]):
 
     def op(self, step: Step, name: str, path: str) -> Op:
         kind, attrs = describe(step)
+        if step.node.op in FLOWS:
+            attrs = {**attrs, "has_body": True}
+        if self._observed and step.node in self._observed:
+            attrs = {**attrs, "observed": True}
         if not self._weights.isdisjoint(step.inputs) and step.node.op not in MEASURES:
             self._weights.update(v for v in step.outputs if v and v.level != ACTIVE)
         inputs, outputs = (self.of(side, kind != "view") for side in (step.inputs, step.outputs))

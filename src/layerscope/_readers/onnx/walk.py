@@ -197,6 +197,14 @@ class Walk:
     def _shape_error(self, node: Node, inputs: Operands, error: RejectedError) -> ShapeError:
         met = ", ".join(_format_shape(value) for value in inputs[:6] if value)
         given = ", ".join(f"{value.name}={_format_shape(value)}" for value in self.inputs[:4])
+        declared = [port.type.tensor_type for port in self.program.model.graph.input]
+        if all(tensor.HasField("shape") for tensor in declared) and all(
+            dim.dim_value > 0 for tensor in declared for dim in tensor.shape.dim
+        ):
+            return ShapeError(
+                f"The model fails on the input that it declares ({given}): the {node.op} node "
+                f"{node.name} gets {met}, and {error}. Export the model again."
+            )
         return ShapeError(
             f"The model rejects its input ({given}): the {node.op} node {node.name} gets {met}, "
             f"and {error}. Give the shape that the model was made for with --input, or export "

@@ -119,6 +119,16 @@ def _bilinear(node: Node) -> Description:
     return "matmul", {"products": products, "bias": node.get("bias") is not None}
 
 
+def _distances(node: Node) -> Description:
+    """Euclidean distances count as a matrix multiplication, however Paddle computes them."""
+    width = node.shape()[-1]
+    return (
+        ("matmul", {"depth": width})
+        if node.get("p", 2) == 2
+        else ("elementwise", {"steps": 3 * width})
+    )
+
+
 def _einsum(node: Node) -> Description:
     shapes = [value.dims for value in values_in(node.args["x"])]
     if products := einsum_products(node.args["equation"], shapes):
@@ -218,6 +228,7 @@ _RULES: Mapping[str, Callable[[Node], Description]] = {
     "matmul_with_flatten fc": _flattened_product,
     "bilinear": _bilinear,
     "einsum": _einsum,
+    "cdist": _distances,
     "flash_attn flash_attn_v3 flashmask_attention memory_efficient_attention": _attention,
     "rnn": _recurrent,
     "batch_norm sync_batch_norm": _batch_norm,

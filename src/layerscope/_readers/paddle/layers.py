@@ -9,6 +9,8 @@ import paddle
 
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
+from layerscope._base.lock import model_lock
+from layerscope._readers import blame
 from layerscope._readers.paddle import calls
 from layerscope._readers.paddle.backward import backward_of
 from layerscope._readers.paddle.calls import Call, dtype_name
@@ -113,13 +115,23 @@ def _accepts(layer: paddle.nn.Layer, args: Sequence[object], kwargs: dict[str, o
 def read(
     loaded: Loaded, *, train: bool = False, values: bool = False, observer: Observer | None = None
 ) -> Graph:
+    with model_lock:
+        try:
+            return _read(loaded, train, values, observer, gradients=False)
+        except LayerscopeError:  # the model may take a gradient in its forward pass
+            return _read(loaded, train, values, observer, gradients=True)
+
+
+def _read(
+    loaded: Loaded, train: bool, values: bool, observer: Observer | None, gradients: bool
+) -> Graph:
     layer, layers = loaded.module, list_sublayers(loaded.module)
     tracer, held = Tracer(layers, observer), list(_layer_tensors(layers))
     for entry in held:
         tracer.given(entry.tensor, entry.name, "weight")
     named = calls.named_inputs(layer, (loaded.args, dict(loaded.kwargs)))
     inputs = [tracer.given(tensor, name, "activation") for name, tensor in named]
-    with evaluating(layer, train=train):
+    with evaluating(layer, train=train, gradients=gradients):
         try:
             outputs = tracer.run(loaded.args, loaded.kwargs)
         except LayerscopeError:
@@ -140,10 +152,10 @@ def _failure_message(
     if (failure := tracer.failure) and failure.sublayer.path:
         path, _, layer = failure.sublayer
         where = f" in {path} ({type(layer).__name__}, given {units.shapes(failure.input_shapes)})"
-    return (
-        f"{name} failed on the input {given}{where}: {describe_paddle_error(error)}. "
-        "Check the shape and data type of --input, which includes the batch."
-    )
+    advice = "Check the shape and data type of --input, which includes the batch."
+    if not blame.is_input_error(error):
+        advice = blame.advise_on_model_error(error)
+    return f"{name} failed on the input {given}{where}: {describe_paddle_error(error)}. {advice}"
 
 
 def _layer_tensors(layers: Sequence[Sublayer]) -> Iterator[_LayerTensor]:

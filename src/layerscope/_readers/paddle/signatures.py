@@ -28,6 +28,7 @@ _TABLE: Mapping[str, str] = {
     "addmm baddbmm": "bias x y",
     "bilinear": "x y weight bias",
     "einsum": "x equation",
+    "cdist": "x y p",
     "flash_attn flash_attn_v3 flashmask_attention memory_efficient_attention": "x key value",
     "rnn": """x pre_state weight_list sequence_length dropout_state dropout_prob is_bidirec
         input_size hidden_size num_layers""",

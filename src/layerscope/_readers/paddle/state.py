@@ -12,10 +12,13 @@ from layerscope._base.silence import silence
 
 
 @contextmanager
-def evaluating(layer: paddle.nn.Layer, *, train: bool = False) -> Iterator[None]:
+def evaluating(
+    layer: paddle.nn.Layer, *, train: bool = False, gradients: bool = False
+) -> Iterator[None]:
     """Run the layer quietly, in eval mode unless `train`, and as Python even under to_static.
 
     Its attributes, hooks and buffers and Paddle's random state are put back afterwards.
+    `gradients` turns autograd on for everything but the parameters.
     """
     if not paddle.in_dynamic_mode():
         raise LayerscopeError(
@@ -26,6 +29,7 @@ def evaluating(layer: paddle.nn.Layer, *, train: bool = False) -> Iterator[None]
         stack.enter_context(model_lock)
         stack.enter_context(silence())
         stack.callback(paddle.set_rng_state, paddle.get_rng_state())
+        paddle.seed(0)  # so that random lengths are the same when counted and when timed
         translator = paddle.jit.dy2static.program_translator.ProgramTranslator()
         stack.callback(translator.enable, translator.enable_to_static)
         translator.enable(False)
@@ -33,7 +37,10 @@ def evaluating(layer: paddle.nn.Layer, *, train: bool = False) -> Iterator[None]
             _restore_on_exit(sublayer, stack)
             # eval() is not called, as some layers override it to merge their weights.
             vars(sublayer)["training"] = train
-        stack.enter_context(paddle.no_grad())
+        for parameter in layer.parameters() if gradients else ():
+            stack.callback(setattr, parameter, "stop_gradient", parameter.stop_gradient)
+            parameter.stop_gradient = True
+        stack.enter_context(paddle.enable_grad() if gradients else paddle.no_grad())
         yield
 
 

@@ -167,7 +167,7 @@ class Tracer:
             label = f"{name}.{index}" if index else name
             if index == 0 or "batch_norm" not in op:  # which hands its statistics back
                 node.outputs.append(self._declare(tensor, label, "activation"))
-        if node.outputs or (op == "numpy" and _is_data(node.args["x"])):
+        if node.outputs or op == "backward" or (op == "numpy" and _is_data(node.args["x"])):
             self.nodes.append(node)
         return result
 

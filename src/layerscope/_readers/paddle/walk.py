@@ -70,7 +70,9 @@ class Walk:
         """The results of an instruction that only branches or passes tensors on, else None."""
         match instruction.key:
             case "if":
-                taken = instruction.blocks[0 if self._is_true(args["condition"]) else 1 :]
+                taken = instruction.blocks[
+                    0 if self._is_true(instruction, args["condition"]) else 1 :
+                ]
                 return self.run(taken[0]) if taken else ()
             case "while":
                 return self._loop(instruction, args["condition"], args.get("carried", ()))
@@ -84,10 +86,12 @@ class Walk:
             return self._on_array(instruction, args)
         return None
 
-    def _is_true(self, condition: Value) -> bool:
+    def _is_true(self, branch: Instruction, condition: Value) -> bool:
         if condition.data is None:
             text = "The model branches on its data. The first branch was counted each time."
             self.warnings[text] = None
+            # The other branch may cost more, so this unknown operator makes a lower bound.
+            self.nodes.append(Node(f"if:{self._steps}", "if", "if", branch.path, {}))
             condition.data = np.ones(condition.shape or (), bool)  # its negation is then known
         return bool(condition.data.all())
 

@@ -8,12 +8,14 @@ import tempfile
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from onnx import NodeProto
 
 from layerscope import _readers
 from layerscope._analysis.matching.by_hints import assign_kernels_to_ops, map_to_source_graph
+from layerscope._logs.arrays import JsonObject
 from layerscope._logs.onnxruntime import trace_kernels
 from layerscope._onnx.file import onnx_files, read_structure
 from layerscope._onnx.stamps import STAMP, remove_stamps, write_stamped_copy
@@ -86,6 +88,21 @@ def _names(
     return found
 
 
+def _select_runs(events: Sequence[JsonObject], count: int) -> list[JsonObject]:
+    """Keep the last `count` runs. If their shapes differ, keep those like the median one.
+
+    A model with random lengths does other work in each run, and times of those can't be merged.
+    """
+    ends = [index + 1 for index, event in enumerate(events) if event.get("name") == "model_run"]
+    runs = [events[start:end] for start, end in pairwise([0, *ends])][-count:] or [events]
+    typical = _output_shapes(sorted(runs, key=lambda run: run[-1].get("dur", 0))[len(runs) // 2])
+    return [event for run in runs if _output_shapes(run) == typical for event in run]
+
+
+def _output_shapes(run: Sequence[JsonObject]) -> list[object]:
+    return list(filter(None, (event.get("args", {}).get("output_type_shape") for event in run)))
+
+
 def time_kernels(
     job: Job, graph: Graph | None, runs: int, timeout: float | None
 ) -> tuple[Kernel, ...]:
@@ -96,8 +113,7 @@ def time_kernels(
             if not trace.events:
                 return trace.kernels
             nodes = list(read_structure(trace.optimized).graph.node) if trace.optimized else []
-    done = sum(event.get("name") == "model_run" for event in trace.events)
-    timed = trace_kernels(list(trace.events), skip_runs=max(done - runs, 0))
+    timed = trace_kernels(_select_runs(trace.events, runs))
     ran = graph if graph and model is job.loaded else _readers.read(model)
     kernels = _assign_by_stamps(timed, nodes, originals, ran)
     return kernels if graph is None or ran is graph else map_to_source_graph(kernels, ran, graph)
