@@ -44,6 +44,7 @@ def required(flag: Flag) -> Flag:
     return flag._replace(default=REQUIRED)
 
 
+_DATA_FLAGS = ("data", "calibration", "classes", "tokenizer", "input")
 _FORMAT = Flag("format", FormatName, typer.Option(help="The format of standard output."), "table")
 _SAVE = option(
     "save",
@@ -64,7 +65,7 @@ def report_command(
 
     def command(format: FormatName, save: list[Path] | None, **typed: Any) -> None:
         keywords = {flag.keyword or flag.name: flag.convert(typed[flag.name]) for flag in flags}
-        named = (typed[name] for name in reads if typed[name])
+        named = (typed[name] for name in (*reads, *_DATA_FLAGS) if typed.get(name))
         inputs = [file for value in named for file in (value if type(value) is list else [value])]
 
         def run() -> "Report":

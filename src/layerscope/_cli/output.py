@@ -54,7 +54,7 @@ def deliver(
 def _files_named(name: PathLike) -> list[PathLike]:
     """List what a name may mean: a file, a Hugging Face folder or a Paddle model's prefix."""
     prefix = os.path.isfile(os.path.expanduser(f"{name}.pdiparams"))
-    return [name, f"{name}/config.json", *[f"{name}.json"] * prefix]
+    return [name, f"{name}/config.json", f"{name}/tokenizer.json", *[f"{name}.json"] * prefix]
 
 
 def exit_status(report: ReportData) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from layerscope._records import Model, ReportData, Run, run_title
 from layerscope._render.blocks import Block, Message
+from layerscope._render.sections.accuracy import accuracy_facts
 from layerscope._render.sections.advice import advice_blocks
 from layerscope._render.sections.answer import answer_messages
 from layerscope._render.sections.changes import change_blocks
@@ -48,6 +49,8 @@ def overview_blocks(report: ReportData) -> Iterator[Block]:
     whole = [run for run in report.runs if not (run.kernels or run.op_totals)]
     if not report.candidates and any(run.total_us or run.generation or run.error for run in whole):
         yield from runs_blocks(report, whole)
+    if not report.candidates:
+        yield accuracy_facts([run for run in report.runs if not run.total_us or run not in whole])
 
 
 def detailed_model(report: ReportData) -> Model | None:

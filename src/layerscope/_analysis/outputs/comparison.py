@@ -18,6 +18,7 @@ REWRITE_TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat
 SIGMOID_FLOOR = 1e-6
 """Runtimes compute a sigmoid to a few steps of float32 at 1, even where its result is near 0."""
 
+_SAME_VALUES = 1e-6
 _INTEGER_SHARE = 1e-4  # of the values may differ, as after an ArgMax of nearly equal scores
 _MIN_COORDINATE = 32
 _MIN_SCORES = 4  # in a channel
@@ -208,6 +209,15 @@ def _score_error(want: Array, got: Array) -> float:
     return max(errors)
 
 
+def unchecked_accuracy(subject: str, max_abs: float | None, relative: float | None) -> Check:
+    """Return the check of a lossy change whose graph is not broken, where there is no data."""
+    message = (
+        f"the outputs differ by {100 * (relative or 0):.2g}%, which does not show whether the "
+        "answers are still right. Give --data to measure the accuracy"
+    )
+    return Check("outputs", subject, True, message, max_abs, relative, conclusive=False)
+
+
 def outputs_check(
     subject: str,
     expected: Outputs,
@@ -223,6 +233,8 @@ def outputs_check(
         return Check("outputs", subject, False, message, found.max_abs, found.relative)
     if is_blank(expected):
         return Check("outputs", subject, False, "the reference gave no finite values to compare")
+    if tolerance > TOLERANCES["float32"] and (found.relative or 0) > _SAME_VALUES:
+        return unchecked_accuracy(subject, found.max_abs, found.relative)
     message = (
         f"outputs agree (relative error {found.relative:.1e}, limit {tolerance:.0e}; "
         f"largest difference {found.max_abs:.1e})"

@@ -16,11 +16,17 @@ def check_facts(report: ReportData) -> Facts:
     folded = met > MAX_LISTED_LIMITS
     listed = [check for check in report.checks if not (folded and _is_met_limit(check))]
     results = [
-        ("passed" if check.passed else "FAILED", f"{check.subject}: {check.message}")
+        (_verdict(check), f"{check.subject}: {check.message}")
         for check in sorted(listed, key=lambda check: not check.passed)
     ]
     summed = [("passed", f"{met} checks of --budget or --strict")] if folded else []
     return Facts.of("Checks", *summed, *results)
+
+
+def _verdict(check: Check) -> str:
+    if check.passed and not check.conclusive:
+        return "not checked" if check.name == "outputs" else "undecided"
+    return "passed" if check.passed else "FAILED"
 
 
 def _is_met_limit(check: Check) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from layerscope._base import units as units
 from layerscope._records import NO_RUNTIME, Generation, ReportData, Run, run_title
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
+from layerscope._render.sections.accuracy import accuracy_caption, accuracy_columns
 from layerscope._render.sections.best import name_the_lowest
 
 _SETTINGS: Mapping[str, Callable[[Run], str]] = {
@@ -39,9 +40,10 @@ def runs_blocks(report: ReportData, runs: Sequence[Run]) -> Iterator[Block]:
     """Yield the latency table, and under it the settings that all runs share."""
     varied, best = _varied_settings(runs), _find_best(report, runs)
     columns = [Column(name, _SETTINGS[name], number=False) for name in varied]
-    columns += _measure_columns(report)
+    columns += _measure_columns(report, accuracy_columns(runs))
     columns.append(Column("Lowest", lambda run: best.get(id(run), ""), number=False, spare=2))
-    caption = "(!) means that the row has a warning." * any(run.warnings for run in runs)
+    legend = "(!) means that the row has a warning." * any(run.warnings for run in runs)
+    caption = f"{accuracy_caption(runs)} {legend}".strip()
     marked = [index for index, run in enumerate(runs) if id(run) in best]
     yield Table.of("Latency", columns, runs, caption, marked=marked, folded=bool(report.comparison))
     shared = [
@@ -72,7 +74,7 @@ def _find_best(report: ReportData, runs: Sequence[Run]) -> dict[int, str]:
     return name_the_lowest(usable, figures)
 
 
-def _measure_columns(report: ReportData) -> list[Column[Run]]:
+def _measure_columns(report: ReportData, accuracy: list[Column[Run]]) -> list[Column[Run]]:
     def time(title: str, figure: Callable[[Run], float | None], spare: int) -> Column[Run]:
         return Column.figure(title, units.duration, figure, spare)
 
@@ -95,6 +97,7 @@ def _measure_columns(report: ReportData) -> list[Column[Run]]:
         speed("New tokens", units.exact, lambda generation: generation.new_tokens),
         speed("First token", units.duration, lambda generation: generation.first_token_us),
         speed("Tokens/s", units.rate, lambda generation: generation.tokens_per_s),
+        *accuracy,
         Column("(!)", lambda run: "(!)" if run.warnings else "", number=False),
         time("p90", lambda run: run.latency_us.p90, 1),
         time("Spread", lambda run: run.latency_us.spread, 3),
