@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ from hypothesis import HealthCheck, settings
 import layerscope  # noqa: F401  (switches telemetry off before any test imports a runtime)
 
 sys.modules["openvino_telemetry"] = None
+# A shell starts a background job with Ctrl-C ignored, which child processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

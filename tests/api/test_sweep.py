@@ -1,16 +1,23 @@
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
+from pathlib import Path
 
+import onnx
 import psutil
 import pytest
 import torchvision
 from distributed import LocalCluster
 
 import layerscope
+from layerscope._measure.sweep import pools
 from layerscope._measure.sweep.models import expand_model_names
+from layerscope._measure.sweep.store import Store
+from layerscope._measure.sweep.task import Task
 from tests.models import endless, products
 
 # Each build leaves a line in a log, and the second waits for a file: a sweep can be caught midway.
@@ -62,6 +69,68 @@ def test_patterns_and_lists(folder):
     ]
     with pytest.raises(layerscope.LayerscopeError, match="No model matches"):
         expand_model_names(["none/*.onnx"])
+
+
+def test_a_list_may_have_quotes_and_comments(folder):
+    (folder / "n #1.onnx").touch()
+    lines = ['"my nets/a #2.onnx"  # from Explorer', "'b.onnx',", "c#.onnx\t# small", "n #1.onnx"]
+    (folder / "list.txt").write_text("\n".join(lines))
+    expected = ["my nets/a #2.onnx", "b.onnx", "c#.onnx", "n #1.onnx"]
+    assert expand_model_names(["@list.txt"]) == expected
+
+
+def stored(folder, model, command="summary"):
+    task = Task(command, None, model, None, {}, str(folder), 1)
+    return Store("kept", [task]), task
+
+
+def test_a_store_notices_external_data_of_any_name_and_an_emptied_result(folder):
+    onnx.save(onnx.load("w32.onnx"), "m.onnx", save_as_external_data=True, location="any.name")
+    store, task = stored(folder, "m.onnx")
+    store.put(task, layerscope.summary("m.onnx"))
+    assert stored(folder, "m.onnx")[0].get(task).models[0].totals.macs == 2 * 32 * 32
+    os.utime("any.name", (0, 0))
+    assert stored(folder, "m.onnx")[0].get(task) is None
+    store.put(task, layerscope.Report("summary"))
+    assert store.get(task) is None
+
+
+def test_a_store_of_the_first_release_is_resumed(folder):
+    """The file's name is the one that the first release gave this request."""
+    (folder / "kept").mkdir()
+    released = Path(__file__).parents[1] / "report/released/schema-1/summary.json"
+    (folder / "kept/torchvision-resnet18-a96681f71809d24e.json").write_bytes(released.read_bytes())
+    report = layerscope.sweep("torchvision:resnet18", "1x3x224x224", store="kept")
+    assert report.notes[0].startswith("1 of 1 results were stored")
+
+
+def test_a_hang_up_leaves_no_temporary_folder(folder):
+    (scratch := folder / "tmp").mkdir()
+    endless(folder / "slow.onnx")
+    sweep = subprocess.Popen(
+        [sys.executable, "-m", "layerscope", "sweep", "bench", "slow.onnx"],
+        env={**os.environ, "TMPDIR": str(scratch)},
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    )
+    while not any(scratch.rglob("inputs.bin")) and sweep.poll() is None:
+        time.sleep(0.05)
+    sweep.send_signal(signal.SIGHUP)
+    assert (sweep.wait(), list(scratch.glob("layerscope*"))) == (130, [])
+
+
+def test_a_cluster_that_loses_its_workers_says_so(folder, monkeypatch):
+    monkeypatch.setattr(pools, "CONNECT_TIMEOUT_S", 2)
+    (folder / "hold").touch()
+    with LocalCluster(host="127.0.0.1", n_workers=1, dashboard_address=None) as cluster:
+
+        def lose_worker():
+            while not built(folder):
+                time.sleep(0.05)
+            cluster.scale(0)
+
+        threading.Thread(target=lose_worker, daemon=True).start()
+        with pytest.raises(layerscope.LayerscopeError, match="no worker left"):
+            layerscope.sweep("b.py:build", scheduler=cluster.scheduler_address)
 
 
 def test_a_failing_model_is_one_row(folder, cli):

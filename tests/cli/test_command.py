@@ -230,3 +230,35 @@ def test_an_interrupt_ends_quietly_and_leaves_nothing(tmp_path, number):
     assert (process.communicate()[1].strip(), process.returncode) == (b"", 130)
     assert not any(child.is_running() for child in children)
     assert list(scratch.glob("layerscope*")) + list(scratch.glob("tmp*")) == []
+
+
+NATIVE = """
+import ctypes, time, onnx
+def prints():
+    ctypes.CDLL(None).printf(b"loaded")
+    return onnx.load("m.onnx")
+def crashes(): ctypes.string_at(0)
+def hangs(): time.sleep(999)
+"""
+
+
+def test_what_a_c_library_prints_stays_out_of_the_json(cli, tmp_path):
+    products(tmp_path / "m.onnx")
+    (tmp_path / "net.py").write_text(NATIVE)
+    done = cli("summary", "net.py:prints", "--format", "json", cwd=tmp_path)
+    assert json.loads(done.stdout)["command"] == "summary" and "loaded" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("bench net.py:crashes", "SIGSEGV"),
+        ("profile net.py:hangs --timeout 0.5", "Timed out"),
+        ("compare net.py:crashes net.py:crashes", "SIGSEGV"),
+        ("optimize net.py:crashes -o out.onnx", "SIGSEGV"),
+    ],
+)
+def test_one_model_that_crashes_or_hangs_gets_a_message(cli, tmp_path, words, message):
+    (tmp_path / "net.py").write_text(NATIVE)
+    done = cli(*words.split(), cwd=tmp_path)
+    assert done.returncode == 3 and message in " ".join((done.stdout + done.stderr).split())

@@ -10,6 +10,7 @@ from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._measure.model_comparison import compare_models
 from layerscope._measure.model_pair import load_pair
+from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._request import ModelOptions, Schedule, Source, Target
 
 
@@ -47,5 +48,8 @@ def compare(
                 "and the flags for measuring, or give the two models."
             )
         return compare_reports(a, b, limits)
-    pair = load_pair(Source.of(a, input, options), Source.of(b, input, options))
+    sources = [Source.of(model, input, options) for model in (a, b)]
+    for source in sources:
+        try_load_in_subprocess(source, timeout)
+    pair = load_pair(*sources)
     return Report(**vars(compare_models(pair, target, schedule, limits, ignore_outputs)))

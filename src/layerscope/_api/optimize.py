@@ -7,6 +7,7 @@ from layerscope._api.report import Report
 from layerscope._api.sources import list_input_files
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike, check_output_file, protect_inputs
+from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._optimizer.options import OptimizeOptions
 from layerscope._optimizer.run import optimize_model
 from layerscope._request import Loaded, ModelOptions, Schedule, Source, Target
@@ -59,7 +60,9 @@ def optimize(
         runtime_ops=runtime_ops,
     )
     file = check_output_file(output)
-    loaded = _readers.load(Source.of(model, input, options), run=True)
+    source = Source.of(model, input, options)
+    try_load_in_subprocess(source, timeout)
+    loaded = _readers.load(source, run=True)
     _refuse_overwriting(loaded, flags, file)
     return Report(**vars(optimize_model(loaded, file, flags, target, schedule)))
 

@@ -1,13 +1,15 @@
 """Reads and writes files. A bad input gets a clear error, and no partial output is left."""
 
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from layerscope._base.errors import LayerscopeError
+from layerscope._base.errors import LayerscopeError, RunError, describe
 
 PathLike = str | os.PathLike[str]
+_FULL_BYTES = 100_000
 
 # In order of preference. GB2312 is the common part of GB18030, which comes after Western
 # Windows because it reads "µs" of that code page as one rare Chinese character.
@@ -119,3 +121,28 @@ def cache_folder(name: str) -> Path:
             "Set LAYERSCOPE_CACHE to a folder that you can write to."
         ) from error
     return folder
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder. If the block fails on a full disk, name that as the cause.
+
+    Libraries report a write that was cut short in many ways, so the free space is asked too.
+    """
+    import shutil
+    import tempfile
+
+    remedy = "Free some space there, or set TMPDIR to another folder."
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="layerscope-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise RunError(f"Can't create a temporary folder ({describe(error)}). {remedy}") from error
+    with folder as name:
+        try:
+            yield Path(name)
+        except Exception as error:
+            is_refused = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if is_refused or shutil.disk_usage(name).free < _FULL_BYTES:
+                parent = os.path.dirname(name)
+                raise RunError(f"The temporary folder {parent} is full. {remedy}") from error
+            raise

@@ -7,7 +7,8 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Annotated, Any, NoReturn
+from contextlib import suppress
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -76,7 +77,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    signal.signal(signal.SIGTERM, _terminate)
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):  # no system has all three
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _terminate)
     try:
         wanted = [name for name in COMMANDS if [name] == arguments[:1]]
         build_app(wanted or COMMANDS)(arguments, prog_name="layerscope")
@@ -86,10 +89,20 @@ def main() -> None:
         if "--debug" in sys.argv:
             traceback.print_exc()
         _fail(error)
+    finally:
+        _close_output()
 
 
-def _terminate(number: int, frame: Any) -> NoReturn:
+def _close_output() -> None:
+    """Send all further output to standard error. C libraries flush their prints only at exit."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        os.dup2(2, 1)
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
     """Unwind as Ctrl-C does, so that child processes end and partial files go."""
+    signal.signal(number, signal.SIG_IGN)  # a second one must not interrupt the clean-up
     raise KeyboardInterrupt
 
 

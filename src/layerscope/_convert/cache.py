@@ -33,7 +33,7 @@ def build_cached(
     """
     key = key_of(parts)
     result = Path(tempfile.mkdtemp(dir=folder))
-    with suppress(OSError, ValueError, KeyError, TypeError, LayerscopeError):
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError, LayerscopeError):
         return result, _restore(cache_folder("conversions") / key, result)
     result = Path(tempfile.mkdtemp(dir=folder))
     facts: Metadata = json.loads(json.dumps(build(result)))
@@ -84,6 +84,8 @@ def _file_digest(path: Path) -> str:
 
 def _restore(entry: Path, result: Path) -> Metadata:
     manifest = json.loads((entry / _MANIFEST).read_bytes())
+    if manifest["digest"] != _manifest_digest(manifest["files"], manifest["facts"]):
+        raise ValueError("the manifest is damaged")
     for name, digest in manifest["files"].items():
         shutil.copyfile(entry / name, result / name)
         if _file_digest(result / name) != digest:
@@ -92,13 +94,18 @@ def _restore(entry: Path, result: Path) -> Metadata:
     return dict(manifest["facts"])
 
 
+def _manifest_digest(files: Mapping[str, str], facts: Metadata) -> str:
+    return hashlib.sha256(json.dumps([files, facts]).encode()).hexdigest()
+
+
 def _store(result: Path, facts: Metadata, entry: Path) -> None:
     if _size(result) > MAX_BYTES:
         return
     with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as staging:
         staged = Path(shutil.copytree(result, Path(staging, "entry")))
         files = {file.name: _file_digest(file) for file in staged.iterdir()}
-        (staged / _MANIFEST).write_text(json.dumps({"files": files, "facts": facts}))
+        manifest = {"files": files, "facts": facts, "digest": _manifest_digest(files, facts)}
+        (staged / _MANIFEST).write_text(json.dumps(manifest))
         shutil.rmtree(entry, ignore_errors=True)
         staged.rename(entry)
     os.utime(entry)

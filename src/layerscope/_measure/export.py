@@ -11,7 +11,13 @@ from typing import NamedTuple
 from layerscope import _readers, _runtimes
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
-from layerscope._base.files import PathLike, atomic_file, check_output_file, protect_inputs
+from layerscope._base.files import (
+    PathLike,
+    atomic_file,
+    check_output_file,
+    protect_inputs,
+    scratch_folder,
+)
 from layerscope._measure.output_checks import check_outputs, reference_outputs
 from layerscope._readers.formats import FORMATS
 from layerscope._records import ReportData
@@ -42,8 +48,7 @@ def export_model(
     _check_convertible(loaded, target)
     paired = _runtimes.RUNTIMES[target.runtime].paired_suffix
     protect_inputs([path, path.with_suffix(".bin")] if paired else [path], sources, "-o")
-    with tempfile.TemporaryDirectory(prefix="layerscope-") as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         job = _runtimes.prepare(loaded, target, folder)
         progress.step(f"Checking {path.name}")
         try:

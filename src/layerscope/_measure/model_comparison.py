@@ -1,6 +1,5 @@
 """Times two models side by side, and compares their costs and outputs."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from layerscope._analysis.model import analyse
 from layerscope._analysis.outputs.comparison import TOLERANCES, compare_outputs, is_blank
 from layerscope._analysis.ratio import latency_ratio, merge_runs, ratio_warnings
 from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import scratch_folder
 from layerscope._measure.model_pair import read_feeds, same_values
 from layerscope._measure.output_checks import check_conversion, check_outputs, reference_outputs
 from layerscope._measure.side_by_side import measure_side_by_side
@@ -28,8 +28,7 @@ def compare_models(
     limits: Mapping[str, float],
     ignore_outputs: bool,
 ) -> ReportData:
-    with tempfile.TemporaryDirectory(prefix="layerscope-") as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         jobs = [_runtimes.prepare(loaded, target, folder) for loaded in pair]
         report = _time_and_count(jobs, schedule, limits, folder)
         if ignore_outputs or any(run.error for run in report.runs):

@@ -1,7 +1,6 @@
 """Measures a table of models, batch sizes and targets, in which a failure costs one row."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,27 +9,25 @@ from pathlib import Path
 from layerscope import _readers, _runtimes
 from layerscope._analysis.model import analyse
 from layerscope._base.errors import LayerscopeError, RunError
+from layerscope._base.files import scratch_folder
 from layerscope._measure.latency import Measurement, measure
 from layerscope._measure.output_checks import check_conversion
 from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._records import NO_RUNTIME, Check, Model, ReportData, Run
 from layerscope._request import Loaded, Schedule, Source, Target
-from layerscope._request.target import DEFAULT_TIMEOUT_S
 from layerscope._sessions.job import Job
 
 
 def measure_table(
     sources: Sequence[Source], batches: Sequence[int], targets: Sequence[Target], schedule: Schedule
 ) -> ReportData:
-    with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
-        table = _Table(Path(folder))
-        # Models are built in this process, so a crash in one would cost the others.
-        trial_timeout = (schedule.timeout or DEFAULT_TIMEOUT_S) if len(sources) > 1 else None
+    with scratch_folder() as folder:
+        table = _Table(folder, schedule)
         names = _distinct_names([source.model for source in sources])
         for source, name in zip(sources, names, strict=True):
             for batch in batches or [0]:
-                table.add(replace(source, batch=batch or None), name, targets, trial_timeout)
-        return table.measure_rows(schedule)
+                table.add(replace(source, batch=batch or None), name, targets)
+        return table.measure_rows()
 
 
 def _distinct_names(models: Sequence[object]) -> list[str | None]:
@@ -48,22 +45,15 @@ def _distinct_names(models: Sequence[object]) -> list[str | None]:
 class _Table:
     """The rows of the table, in order: a job, or the run that failed before it had one."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, schedule: Schedule) -> None:
+        self._folder, self._schedule = folder, schedule
         self._rows: list[Job | Run] = []
         self._loaded: list[tuple[Loaded, slice]] = []  # each with its rows
         self._errors: list[LayerscopeError] = []
 
-    def add(
-        self,
-        source: Source,
-        name: str | None,
-        targets: Sequence[Target],
-        trial_timeout: float | None,
-    ) -> None:
+    def add(self, source: Source, name: str | None, targets: Sequence[Target]) -> None:
         try:
-            if trial_timeout:
-                try_load_in_subprocess(source, trial_timeout)
+            try_load_in_subprocess(source, self._schedule.timeout)
             loaded = _readers.load(source, run=True)
             loaded = replace(loaded, name=name or loaded.name)
         except LayerscopeError as error:
@@ -84,9 +74,9 @@ class _Table:
         run = Run(name, target.runtime or NO_RUNTIME, target.device, target.threads, source.batch)
         self._rows.append(replace(run, error=str(error)))
 
-    def measure_rows(self, schedule: Schedule) -> ReportData:
+    def measure_rows(self) -> ReportData:
         jobs = [row for row in self._rows if isinstance(row, Job)]
-        results = iter(measure(jobs, schedule))
+        results = iter(measure(jobs, self._schedule))
         runs: list[Run] = []
         checks: list[Check] = []
         for row in self._rows:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from layerscope._base.child import Channel
 from layerscope._base.errors import RunError
+from layerscope._base.files import scratch_folder
 from layerscope._request import Feeds, Outputs
 from layerscope._sessions.job import Job, RunFields, Trace
 from layerscope._worker import messages
@@ -32,8 +32,7 @@ class Session:
     def __init__(self, job: Job, timeout: float) -> None:
         self.job, self.timeout = job, timeout
         self.cleanup = ExitStack()
-        folder = tempfile.TemporaryDirectory(prefix="layerscope-")
-        self.folder = Path(self.cleanup.enter_context(folder))
+        self.folder = self.cleanup.enter_context(scratch_folder())
 
     def call(self, command: str, *arguments: object) -> Any:
         self.channel.send(command, *arguments)

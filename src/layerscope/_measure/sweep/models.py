@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
@@ -43,8 +44,16 @@ def _expand_lists(given: Iterable[PathLike]) -> Iterator[str]:
 
 
 def _read_list(path: str) -> list[str]:
+    """Read a name from each line. It may be in quotes, and a comment may follow it."""
     lines = map(str.strip, read_text(path, "model list", max_bytes=MAX_LIST_BYTES).splitlines())
-    return [line for line in lines if line and not line.startswith("#")]
+    return [_parse_line(line) for line in lines if line and not line.startswith("#")]
+
+
+def _parse_line(line: str) -> str:
+    if os.path.exists(line):
+        return line
+    quoted = re.fullmatch(r"""["'“‘](.+?)["'”’]\s*,?\s*(?:#.*)?""", line)
+    return quoted[1] if quoted else re.sub(r"\s+#.*", "", line)
 
 
 def _expand_pattern(pattern: str) -> list[str]:

@@ -3,8 +3,9 @@
 import queue
 import socket
 import threading
+import time
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from layerscope._base.errors import LayerscopeError, RunError, describe, require
 from layerscope._measure.sweep.task import Runner, Task
@@ -37,10 +38,16 @@ def on_this_machine(tasks: Sequence[Task], jobs: int) -> Results:
             threading.Thread(target=work, args=(runner,), daemon=True).start()
         try:
             for _ in tasks:
-                yield done.get()
+                yield _wait_for(done)
         finally:
             with lock:
                 waiting.clear()
+
+
+def _wait_for(done: "queue.Queue[tuple[Task, ReportData]]") -> tuple[Task, ReportData]:
+    while True:
+        with suppress(queue.Empty):  # in short waits, since Ctrl-C can't interrupt one on Windows
+            return done.get(timeout=0.5)
 
 
 def on_cluster(tasks: Sequence[Task], address: str) -> Results:
@@ -61,7 +68,19 @@ def on_cluster(tasks: Sequence[Task], address: str) -> Results:
         except TimeoutError:
             raise RunError(f"The scheduler at {address} has no worker. Start one.") from None
         futures = {client.submit(_on_worker, task, pure=False): task for task in tasks}
-        for future in distributed.as_completed(futures, loop=client.loop):
+        waiting, last_seen = set(futures), time.monotonic()
+        while waiting:
+            if (future := next((future for future in waiting if future.done()), None)) is None:
+                if client.status == "running" and client.nthreads():
+                    last_seen = time.monotonic()
+                elif time.monotonic() - last_seen > CONNECT_TIMEOUT_S:
+                    raise RunError(
+                        f"The cluster at {address} has no worker left, and {len(waiting)} of the "
+                        "models are not done. Start a worker and run the sweep again to resume."
+                    )
+                time.sleep(0.2)
+                continue
+            waiting.remove(future)
             try:
                 report = future.result()
             except Exception as error:
@@ -82,7 +101,7 @@ def _on_worker(task: Task) -> ReportData:
 
 
 def devices_used(task: Task) -> list[str]:
-    """Sorted, so that locks can't deadlock. Timed work always takes the whole machine it is on."""
+    """List the locks, sorted so that they can't deadlock. Timing takes its whole machine."""
     if task.command != "bench":
         return []
     remote = [

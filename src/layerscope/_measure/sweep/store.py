@@ -5,12 +5,14 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from layerscope import _render
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike, cache_folder, write_text
 from layerscope._measure.sweep.task import Task
+from layerscope._readers.formats import file_format
 from layerscope._records import ReportData, codec
 from layerscope._request import InputSpec, make_array, parse_inputs
 
@@ -32,13 +34,18 @@ class Store:
         self._paths = {task.model: self.folder / _file_name(task) for task in tasks}
 
     def get(self, task: Task) -> ReportData | None:
-        """Return None if the work was never done, or it failed, or its file is damaged."""
+        """Return None if the work was never done, or it failed, or its file is damaged or emptied."""
         try:
             report = codec.decode(ReportData, json.loads(self._paths[task.model].read_bytes()))
         except (OSError, ValueError, RecursionError):
             return None
         failed = any(run.error for run in report.runs) or any(m.error for m in report.models)
-        return None if failed else report
+        has_result = (
+            any(run.total_us or run.kernels for run in report.runs)
+            if task.command == "bench"
+            else any(model.totals.params is not None for model in report.models)
+        )
+        return report if has_result and not failed else None
 
     def put(self, task: Task, report: ReportData) -> None:
         write_text(self._paths[task.model], _render.render(report, "json"))
@@ -71,10 +78,21 @@ def _stamps(names: Sequence[str]) -> Iterator[tuple[str, int, int]]:
     """Yield the size and age of each file, of its weights beside it, and of a folder's files."""
     for path in [Path(name) for name in names if name and os.path.exists(name)]:
         beside = [path.parent / (path.stem + suffix) for suffix in _WEIGHT_SUFFIXES]
+        beside += [file for file in _list_external_data(path) if file not in beside]
         for file in sorted(path.iterdir()) if path.is_dir() else [path, *beside]:
             if file.is_file():
                 status = file.stat()
                 yield file.name, status.st_size, status.st_mtime_ns
+
+
+def _list_external_data(path: Path) -> Sequence[Path]:
+    """Return the weight files that an ONNX model names. They may have any names."""
+    with suppress(LayerscopeError):  # a damaged model gets its message in its own row
+        if path.is_file() and file_format(path) == "onnx":
+            from layerscope._onnx.file import onnx_files
+
+            return onnx_files(path)[1:]
+    return ()
 
 
 def _plain(value: object) -> object:

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
 from layerscope._base.child import Child
 from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import scratch_folder
 from layerscope._records import NO_RUNTIME, Model, ReportData, Run
 from layerscope._request.source import USUAL_INPUTS
 
@@ -33,21 +34,24 @@ class Runner:
     """Does tasks one after another in a child process, and starts another after a failure."""
 
     def __init__(self) -> None:
-        self._child = Child(0)
+        self._cleanup = ExitStack()
+        # A child that is killed can't remove its temporary files, so they lie in our folder.
+        self._child = Child(0, self._cleanup.enter_context(scratch_folder()))
+        self._cleanup.callback(self._child.close)
 
     def run(self, task: Task) -> ReportData:
         self._child.timeout = task.timeout
         try:
             report = self._child.call(_run_task, task)
         except LayerscopeError as error:
-            self.close()
+            self._child.close()
             return task.failed(str(error))
         if ".py:" in task.model:  # the next script may have neighbours of the same names
-            self.close()
+            self._child.close()
         return report
 
     def close(self) -> None:
-        self._child.close()
+        self._cleanup.close()
 
 
 def _run_task(task: Task) -> ReportData:
