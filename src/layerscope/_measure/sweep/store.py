@@ -34,7 +34,7 @@ class Store:
         self._paths = {task.model: self.folder / _file_name(task) for task in tasks}
 
     def get(self, task: Task) -> ReportData | None:
-        """Return None if the work was never done, or it failed, or its file is damaged or emptied."""
+        """Return None if the work was never done or failed, or its file is damaged or empty."""
         try:
             report = codec.decode(ReportData, json.loads(self._paths[task.model].read_bytes()))
         except (OSError, ValueError, RecursionError):
