@@ -125,7 +125,7 @@ def demo(tmp_path_factory):
 def test_profile_names_the_demos_mish_first(demo):
     first, run = demo.findings[0], demo.runs[0]
     assert first.message.startswith("Mish") and "in 11 layers" in first.message
-    assert first.command.endswith("demo.onnx -o demo.opt.onnx --apply mish-sigmoid")
+    assert first.command.endswith("demo.onnx --threads 1 -o demo.opt.onnx --apply mish-sigmoid")
     assert {run.kernels[number].op for number in first.kernels} <= {"Softplus", "Tanh", "Mul"}
     assert sum(kernel.function == "mish" for kernel in run.kernels) == 33
 
@@ -137,11 +137,11 @@ def test_profile_bounds_the_run_and_every_kernel(demo):
     assert all(0 < kernel.efficiency <= 1 for kernel in run.kernels if kernel.macs)
 
 
-def test_a_plain_network_has_no_findings_and_an_npus_bound_stands_apart(tmp_path):
+def test_a_plain_network_gets_only_int8_and_an_npus_bound_stands_apart(tmp_path):
     model = conv_chain(tmp_path / "plain.onnx", [32, 64, 128, 32], side=56)
     report = layerscope.profile(model, threads=1, runs=5, chip="rk3588", precision="int8")
     assert (report.runs[0].roofline.chip, report.roofline.chip) == ("cpu", "rk3588")
-    assert not report.findings
+    assert [finding.rule for finding in report.findings] == ["int8"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
