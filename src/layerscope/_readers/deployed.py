@@ -90,7 +90,7 @@ class Extent(NamedTuple):
         if dtype == "bfloat16":  # the upper half of a float32
             return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         if dtype in ("int4", "uint4"):
-            return np.stack([raw << 4, raw], -1).ravel().view(dtype[:-1] + "8") >> 4
+            return np.asarray(np.stack([raw << 4, raw], -1).ravel().view(dtype[:-1] + "8") >> 4)
         return raw.view(dtype)
 
     def statistics(self, dtype: str, elements: int) -> WeightValues | None:
