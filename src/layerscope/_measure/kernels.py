@@ -23,7 +23,8 @@ def add_kernels(run: Run, job: Job, graph: Graph | None, timeout: float | None) 
     except RunError as error:
         return replace(run, error=f"Timing the layers failed: {error}")
     if kernels:
-        return replace(run, kernels=kernels)
+        notes = () if job.target.runner else filter(None, [job.runtime.kernels_note])
+        return replace(run, kernels=kernels, notes=(*run.notes, *notes))
     note = f"{run.runtime} gives no time for each layer here, so only the whole model was timed."
     return replace(run, notes=(*run.notes, note))
 

@@ -41,6 +41,8 @@ class Runtime:
     cuda: bool = False
     kernels: Callable[["Job", Graph | None, int, float | None], tuple[Kernel, ...]] | None = None
     """Times the kernels in some runs, within a time limit, and assigns them to the graph."""
+    kernels_note: str | None = None
+    """What a reader of the report must know about how the adapter times them."""
     expose_taps: Callable[["Job", Path], tuple["Job", Taps]] | None = None
     """Returns a job that also outputs the model's inner tensors, with its files in the folder."""
     write: Callable[["Job", Path], "Export"] | None = None

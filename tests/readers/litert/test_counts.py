@@ -37,7 +37,7 @@ def test_profile_times_each_operator_in_the_precision_of_the_computation(tmp_pat
     (run,) = layerscope.profile(convolutions(tmp_path), **QUICK).runs
     assert run.precision == "float32"
     assert [(k.layers, k.macs) for k in run.kernels] == [(("stem",), 2592), (("y",), 432)]
-    assert all(kernel.time_us > 0 for kernel in run.kernels)
+    assert all(kernel.time_us > 0 for kernel in run.kernels) and "timed alone" in run.notes[0]
 
 
 def test_another_size_gets_its_shapes_from_litert_or_is_uncounted(tmp_path, monkeypatch):

@@ -14,6 +14,8 @@ RUNTIME = Runtime(
     distributions=("ai-edge-litert",),
     extra="litert",
     kernels=deferred(__name__, "kernels.time_kernels"),
+    kernels_note="Each operator was timed alone, so nothing was fused and its data was in the "
+    "cache. For LiteRT's own profile, give its benchmark_model program with --runner.",
     tool=Tool(
         "benchmark_model",
         "model.tflite",
