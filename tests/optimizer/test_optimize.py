@@ -17,7 +17,7 @@ from layerscope._base.child import Child
 from layerscope._base.errors import RunError
 from layerscope._cli.output import exit_status
 from layerscope._onnx import storage
-from layerscope._optimizer import candidates, engines
+from layerscope._optimizer import candidates, engines, execution, run
 from layerscope._optimizer.engines import Engine
 from tests.onnx.test_rewrites import program
 from tests.optimizer import faults
@@ -61,6 +61,44 @@ def test_a_tie_goes_to_the_smaller_graph(optimize):
     assert chosen(report).verdict == "no measurable difference"
 
 
+@pytest.mark.parametrize("figure", ["cost", "memory"])
+def test_a_tie_never_goes_to_a_file_that_measured_worse(figure, optimize, clock):
+    step = {"cost": 1.015, "memory": 1.1}[figure]
+    setattr(clock, figure, lambda ops: 1000 if "BatchNormalization" in ops else 1000 * step)
+    report = optimize(conv_bn_mish())
+    assert verdicts(report)["layerscope"] == "no measurable difference"
+    assert report.candidates[0].chosen
+
+
+def test_a_clear_loser_is_timed_once(optimize, clock):
+    clock.cost = lambda ops: 1000 if "Softplus" in ops else 300
+    optimize(conv_bn_mish())
+    assert ["layerscope" in names for names in clock.passes] == [True, False]
+
+
+def test_files_that_run_the_same_kernels_share_a_timing(optimize, clock, monkeypatch):
+    monkeypatch.setattr(candidates, "can_describe_execution", execution.can_describe_execution)
+    clock.cost = lambda ops: 1000 if "Softplus" in ops else 2000
+    report = optimize(conv_bn_mish(), only=None)
+    assert (chosen(report).name, chosen(report).run) == ("layerscope", 0)
+    assert chosen(report).verdict == "same kernels as original"
+    assert clock.passes == [["original", "layerscope + mish-sigmoid"]]
+    assert {row.name: row.status for row in report.candidates}["onnx-ir"] == "skipped"
+
+
+def test_a_rewrite_that_only_slows_is_left_out_of_the_others(optimize, clock):
+    clock.cost = lambda ops: 1000 - 500 * ("Softplus" not in ops) + 200 * ("HardSwish" in ops)
+    text = "s=Softplus x; t=Tanh s; m=Mul x t; a=Add m 3; c=Clip a 0 6; p=Mul m c; y=Div p 6"
+    assert chosen(optimize(program(text))).steps == ("mish-sigmoid",)
+
+
+def test_a_time_limit_writes_the_best_so_far(optimize, clock, tmp_path):
+    report = optimize(conv_bn_mish(), only=None, int8=True, time_limit=1e-3)
+    assert report.candidates[0].chosen and not clock.passes and exit_status(report) == 0
+    assert (tmp_path / "out.onnx").read_bytes() == (tmp_path / "in.onnx").read_bytes()
+    assert any("ended the search" in note for note in report.notes)
+
+
 def test_the_original_is_written_where_all_else_is_slower(optimize, clock, tmp_path):
     clock.cost = lambda ops: 1000 if "BatchNormalization" in ops else 1200
     report = optimize(conv_bn_mish())
@@ -72,8 +110,8 @@ def test_the_original_is_written_where_all_else_is_slower(optimize, clock, tmp_p
 
 def test_a_lucky_first_timing_does_not_win(optimize, clock):
     luck = iter([700])
-    clock.cost = lambda ops: next(luck, 1000) if "Sigmoid" in ops else 1000
-    assert chosen(optimize(conv_bn_mish())).name == "layerscope"
+    clock.cost = lambda ops: next(luck, 1010) if "Sigmoid" in ops else 1000 + 5 * len(ops)
+    assert "mish-sigmoid" not in chosen(optimize(conv_bn_mish())).steps
 
 
 @pytest.mark.parametrize("only", ["layerscope", "onnx-ir"])
@@ -82,9 +120,9 @@ def test_apply_forces_a_slower_rewrite(only, optimize, clock, tmp_path):
     report = optimize(conv_bn_mish(), only=only, apply="mish-sigmoid,fold-batchnorm,spp-cascade")
     assert not {"Softplus", "BatchNormalization"} & {*op_types(tmp_path / "out.onnx")}
     assert chosen(report).verdict == "slower"
-    assert report.warnings == (
-        "The result is without spp-cascade: the model has nothing for it to change.",
-    )
+    (failed,) = [check for check in report.checks if not check.passed]
+    assert failed.message == "it is without spp-cascade: the model has nothing for it to change"
+    assert exit_status(report) == 1
 
 
 def test_replace_is_labelled_and_its_drift_reported(optimize, tmp_path):
@@ -95,7 +133,8 @@ def test_replace_is_labelled_and_its_drift_reported(optimize, tmp_path):
 
 
 @pytest.mark.parametrize("static", [True, False])
-def test_int8_is_written_with_its_drift(static, optimize, tmp_path):
+def test_int8_without_data_is_written_as_unchecked(static, optimize, clock, tmp_path):
+    clock.cost = lambda ops: 500 if {"QuantizeLinear", "ConvInteger"} & {*ops} else 1000
     np.save(tmp_path / "samples.npy", normal(6, 4, 8, 8))
     calibration = tmp_path / "samples.npy" if static else None
     report = optimize(conv_bn_mish("N"), int8=True, calibration=calibration)
@@ -104,12 +143,15 @@ def test_int8_is_written_with_its_drift(static, optimize, tmp_path):
     want, got = (session(tmp_path / name).run(None, feeds)[0] for name in ("in.onnx", "out.onnx"))
     error = np.linalg.norm(got - want) / np.linalg.norm(want)
     assert error < 0.1 and report.checks[0].relative_error == pytest.approx(error, rel=0.5)
+    assert not report.checks[0].conclusive and report.output_precision == "int8"
+    assert str(report).endswith("out.onnx in int8")
 
 
 def test_int8_is_left_alone_where_slower_unless_applied(optimize, clock):
     clock.cost = lambda ops: 1300 if "ConvInteger" in ops else 1000
     report = optimize(conv_bn_mish(), int8=True)
-    assert "int8" not in chosen(report).steps and "slower here" in report.warnings[0]
+    assert "int8" not in chosen(report).steps and "no faster here" in report.warnings[0]
+    assert report.output_precision == "float32"
     assert "int8" in chosen(optimize(conv_bn_mish(), apply="int8")).steps
 
 
@@ -169,8 +211,13 @@ def test_engines_that_crash_hang_fail_or_err_are_rows(tmp_path, clock, monkeypat
     report = layerscope.optimize(source, output=tmp_path / "out.onnx", only=[*names, "layerscope"])
     found = verdicts(report)
     assert found["crash"] == "failed: The process crashed with SIGSEGV."
-    assert (report.candidates[1].status, report.candidates[3].status) == ("failed", "refused")
-    assert report.candidates[2].reason == "ValueError: no such pass"
+    assert [row.status for row in report.candidates[3:]] == [
+        "failed",
+        "failed",
+        "refused",
+        "failed",
+    ]
+    assert report.candidates[4].reason == "ValueError: no such pass"
     assert found["complain"] == "failed: ValueError: no such pass"
     assert found["hang"].startswith("failed: Timed out")
     assert found["nudge_weights"].startswith("refused: its outputs differ")
@@ -179,10 +226,10 @@ def test_engines_that_crash_hang_fail_or_err_are_rows(tmp_path, clock, monkeypat
 
 
 def test_a_candidate_that_the_target_rejects_is_a_row(optimize, clock):
-    clock.cost = lambda ops: "no Sigmoid here" if "Sigmoid" in ops else 1000
+    clock.cost = lambda ops: "no Sigmoid here" if "Sigmoid" in ops else 1000 + 10 * len(ops)
     report = optimize(conv_bn_mish(), apply="mish-sigmoid")
     assert verdicts(report)["layerscope + mish-sigmoid"] == "failed: no Sigmoid here"
-    assert chosen(report).name == "layerscope" and exit_status(report) == 0
+    assert chosen(report).name == "layerscope" and exit_status(report) == 1
 
 
 def test_an_original_that_the_target_rejects_can_be_rescued(optimize, clock):
@@ -207,6 +254,10 @@ def test_a_target_that_runs_nothing_is_an_error(optimize, clock, tmp_path):
         ({"replace": "mish"}, "like mish=relu"),
         ({"int8": True, "fp16": True}, "exclude each other"),
         ({"calibration": "x.npy"}, "is for --int8"),
+        ({"keep_float": "x"}, "is for --int8"),
+        ({"keep_float": "head.*", "int8": True}, "matches no layer"),
+        ({"max_drop": "1%"}, "Give --data"),
+        ({"time_limit": 0}, "number of seconds"),
         ({"runtime": "torch"}, "Use --runtime onnxruntime"),
     ],
 )
@@ -258,7 +309,7 @@ class InProcess:
 
 def test_a_model_beyond_one_file_gets_a_data_file(clock, tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "SINGLE_FILE_BYTES", 1000)  # stands for 2 GB
-    monkeypatch.setattr(candidates, "Child", lambda *_: InProcess())
+    monkeypatch.setattr(run, "Child", lambda *_: InProcess())
     (out := tmp_path / "out").mkdir()
     report = layerscope.optimize(external(tmp_path), output=out / "m.onnx", only="layerscope")
     assert "weights are in m.onnx.data" in report.notes[0]
@@ -350,6 +401,20 @@ def test_an_export_that_differs_from_the_module_fails_a_check(optimize, tmp_path
     assert exit_status(report) == 1 and report.checks[-1].subject == "Net as exported"
 
 
+def test_strings_sequences_and_maps(optimize):
+    proto = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : 2]>
+    g (string[1,2] words, seq(float[1,2]) parts) => (seq(map(int64, float)) y, string[1,2] same) {
+        counts = ai.onnx.ml.LabelEncoder<keys_strings = ["a"], values_floats = [1.0]>(words)
+        joined = ConcatFromSequence<axis = 0>(parts)
+        sums = Add(joined, counts)
+        copy = Identity(sums)
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(copy)
+        same = Identity(words)
+    }""")
+    report = optimize(proto, "parts=[1x2]")
+    assert chosen(report).name == "layerscope" and exit_status(report) == 0
+
+
 def test_int8_with_nothing_to_quantise_says_so(optimize):
     report = optimize(program("y=Relu x"), int8=True)
     assert report.candidates[0].chosen and "nothing for it to change" in report.warnings[0]
@@ -358,10 +423,8 @@ def test_int8_with_nothing_to_quantise_says_so(optimize):
 def test_calibration_data_settles_the_free_sizes(optimize, tmp_path):
     proto = program("y=Conv x w", 17, {"w": normal(4, 3, 3, 3)}, {"x": ["N", 3, "H", "W"]})
     np.save(samples := tmp_path / "samples.npy", normal(5, 3, 10, 12))
-    report = optimize(proto, int8=True, calibration=samples)
-    assert "int8" in chosen(report).steps and "sample: x=1x3x10x12" in report.notes[0]
-    with pytest.raises(LayerscopeError, match="expects Nx3x8x8"):
-        optimize(proto, (1, 3, 8, 8), int8=True, calibration=samples)
+    report = optimize(proto, apply="int8", calibration=samples)
+    assert "int8" in chosen(report).steps and report.models[0].inputs[0].shape == (1, 3, 10, 12)
 
 
 def test_what_describes_the_inputs_and_outputs_survives_an_engine(optimize, tmp_path):
@@ -411,7 +474,7 @@ def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
         def call(self, function, *arguments):
             raise RunError("OSError: No space left on device")
 
-    monkeypatch.setattr(candidates, "Child", lambda *_: Full())
+    monkeypatch.setattr(run, "Child", lambda *_: Full())
     with pytest.raises(LayerscopeError, match=r"working copy.*No space.*TMPDIR"):
         layerscope.optimize(external(tmp_path), output=tmp_path / "out.onnx")
 
@@ -422,5 +485,5 @@ def test_drift_is_measured_on_ordinary_tokens(vocabulary, optimize):
     table[:2] *= 1e-3  # padding, which 8 bits round to nothing
     inputs = {"input_ids": (onnx.TensorProto.INT64, [1, 32])}
     proto = program("y=Gather table input_ids", 17, {"table": table}, inputs, {"y": [1, 32, 16]})
-    report = optimize(proto, int8=True)
+    report = optimize(proto, apply="int8")
     assert "int8" in chosen(report).steps and report.checks[0].relative_error < 0.05

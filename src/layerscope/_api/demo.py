@@ -35,7 +35,7 @@ def demo() -> Report:
         OptimizeOptions.parse("layerscope"),
         Target("onnxruntime", threads=_THREADS),
         Schedule(seconds=0.8),
-        processes=1,
+        max_passes=1,
     )
     report = _merge_reports(before, after)
     report.save(page)

@@ -2,15 +2,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from layerscope import _readers, _runtimes
+from layerscope import _runtimes
 from layerscope._api.report import Report
 from layerscope._api.sources import list_input_files
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike, check_output_file, protect_inputs
+from layerscope._measure.accuracy_checks import is_same_data
 from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._optimizer.options import OptimizeOptions
 from layerscope._optimizer.run import optimize_model
+from layerscope._readers import samples
 from layerscope._request import Loaded, ModelOptions, Schedule, Source, Target
+from layerscope._request.data.options import Classes, Data, DataOptions, MetricChoice
 
 # Samples may be inputs, --save may write a report, and ONNX Runtime reads .ort as its own format.
 _OTHER_FILES = {".npy", ".npz", ".json", ".csv", ".md", ".html", ".htm", ".ort"}
@@ -30,7 +33,13 @@ def optimize(
     runtime_ops: bool = False,
     int8: bool = False,
     fp16: bool = False,
-    calibration: PathLike | None = None,
+    calibration: Data | None = None,
+    data: Data | None = None,
+    metric: MetricChoice | None = None,
+    classes: Classes | None = None,
+    max_drop: str | float | None = None,
+    keep_float: str | Sequence[str] | None = None,
+    time_limit: float | None = None,
     replace: str | Sequence[str] | dict[str, str] | None = None,
     warmup: int | None = None,
     runs: int | None = None,
@@ -46,6 +55,9 @@ def optimize(
     `report.candidates` lists all that was tried, the original first, which wins where nothing
     else does. `apply` names rewrites to make even where they are no faster here. Only `int8`,
     `fp16` and `replace` change the outputs beyond rounding.
+
+    With `int8` and `data`, the result is the fastest mix of int8 and float layers whose metric
+    falls by at most `max_drop`. `report.layer_precisions` says which stayed in float, and why.
     """
     schedule = Schedule(warmup, runs, timeout)
     target = Target(_onnx_runtime(runtime), device, threads, runner, python, cores, chip)
@@ -58,13 +70,20 @@ def optimize(
         calibration=calibration,
         fix_shapes=fix_shapes,
         runtime_ops=runtime_ops,
+        data=DataOptions.parse(data, metric, max_drop, classes),
+        keep_float=keep_float,
+        time_limit=time_limit,
     )
     file = check_output_file(output)
     source = Source.of(model, input, options)
     try_load_in_subprocess(source, timeout)
-    loaded = _readers.load(source, run=True)
-    _refuse_overwriting(loaded, flags, file)
-    return Report(**vars(optimize_model(loaded, file, flags, target, schedule)))
+    first = flags.data or DataOptions.parse(calibration)  # its first sample is the one timed
+    loaded, found = samples.load_with_data(source, first)
+    dataset, ranges = (found, None) if flags.data else (None, found)
+    if dataset and calibration and not is_same_data(data, calibration):
+        ranges = samples.open_dataset(loaded, calibration)
+    _refuse_overwriting(loaded, file, list_input_files(loaded, calibration, input, dataset))
+    return Report(**vars(optimize_model(loaded, file, flags, target, schedule, dataset, ranges)))
 
 
 def _onnx_runtime(runtime: str | None) -> str:
@@ -76,9 +95,9 @@ def _onnx_runtime(runtime: str | None) -> str:
     return runtime or "onnxruntime"
 
 
-def _refuse_overwriting(loaded: Loaded, flags: OptimizeOptions, output: Path) -> None:
+def _refuse_overwriting(loaded: Loaded, output: Path, inputs: Sequence[PathLike]) -> None:
     data = [output.with_name(f"{output.name}.data")] if loaded.format == "onnx" else []
-    protect_inputs([output, *data], list_input_files(loaded, flags.calibration), "-o")
+    protect_inputs([output, *data], inputs, "-o")
     if {output.suffix.lower(), output.resolve().suffix.lower()} & _OTHER_FILES:
         raise LayerscopeError(
             f"-o is for the ONNX model, but {output} is named like another kind of file. End it in "

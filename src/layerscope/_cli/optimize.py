@@ -29,6 +29,10 @@ command = report_command(
     ),
     switch("runtime_ops", "Allow operators that only ONNX Runtime has."),
     *o.LOWER_PRECISION,
+    *o.DATA,
+    o.MAX_DROP,
+    option("keep_float", list[str], "PATTERN", "Layers not to quantise, such as head.*"),
+    option("time_limit", float, "SECONDS", "Stop the search, and write the best so far."),
     option(
         "replace", list[str], "OLD=NEW", "Swap an activation, such as mish=relu. Needs retraining."
     ),

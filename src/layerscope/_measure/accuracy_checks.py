@@ -146,7 +146,7 @@ def _unmeasured(subject: str, options: DataOptions) -> tuple[Check, ...]:
 
 def _hold_out(dataset: Dataset, options: DataOptions, target: Target) -> tuple[Dataset, Target]:
     """Divide samples that were also given for calibration, so that none is used for both."""
-    if not _is_same(options.data, target.calibration) or (count := dataset.count()) < 2:
+    if not is_same_data(options.data, target.calibration) or (count := dataset.count()) < 2:
         return dataset, target
     calibration, rest = dataset.split(max(min(count // 4, MAX_CALIBRATION_SAMPLES), 1))
     note = (
@@ -156,7 +156,7 @@ def _hold_out(dataset: Dataset, options: DataOptions, target: Target) -> tuple[D
     return replace(rest, notes=(*rest.notes, note)), replace(target, calibration=calibration)
 
 
-def _is_same(first: object, second: object) -> bool:
+def is_same_data(first: object, second: object) -> bool:
     if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
         paths = {os.path.realpath(os.path.expanduser(name)) for name in (first, second)}
         return len(paths) == 1

@@ -11,6 +11,7 @@ from layerscope._onnx.file import extents, read_structure, tensor_array
 
 SINGLE_FILE_BYTES = 1_900_000_000
 """Weights beyond this go into a second file, as protobuf holds 2 GiB at most."""
+_MAP_TYPE = "layerscope.map_type"
 
 
 def load(path: Path) -> ir.Model:
@@ -27,7 +28,7 @@ def load(path: Path) -> ir.Model:
             partial(_read, source, path), tensor.dtype, tensor.shape, name=tensor.name
         )
 
-    model = ir.from_proto(proto)
+    model = from_proto(proto)
     for value in initializers(model):
         if isinstance(value.const_value, ir.ExternalTensor):
             value.const_value = lazy(value.const_value)
@@ -36,6 +37,28 @@ def load(path: Path) -> ir.Model:
             if isinstance(attribute.value, ir.ExternalTensor):
                 node.attributes[name] = ir.AttrTensor(name, lazy(attribute.value))
     return model
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    """Convert a model. onnx-ir has no map types, so they wait in metadata until `save`."""
+    for port in _ports(proto):
+        if port.type.HasField("map_type") or port.type.sequence_type.elem_type.HasField("map_type"):
+            port.metadata_props.add(key=_MAP_TYPE, value=port.type.SerializeToString().hex())
+            port.ClearField("type")
+    return ir.from_proto(proto)
+
+
+def _restore_map_types(path: Path) -> None:
+    proto = onnx.load(path, format="protobuf", load_external_data=False)
+    for port in _ports(proto):
+        for entry in [entry for entry in port.metadata_props if entry.key == _MAP_TYPE]:
+            port.type.ParseFromString(bytes.fromhex(entry.value))
+            port.metadata_props.remove(entry)
+    path.write_bytes(proto.SerializeToString())
+
+
+def _ports(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    return [*proto.graph.input, *proto.graph.output, *proto.graph.value_info]
 
 
 def _read(tensor: onnx.TensorProto, path: Path) -> ir.TensorProtocol:
@@ -63,3 +86,6 @@ def save(model: ir.Model, path: Path) -> None:
     """Save a model in one file, or with its weights in `path` plus ".data" if it is too large."""
     data = f"{path.name}.data" if is_large(model) else None
     ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=4096)
+    values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
+    if any(_MAP_TYPE in value.metadata_props for value in values):
+        _restore_map_types(path)

@@ -58,7 +58,7 @@ def _run_onnxoptimizer(path: Path) -> ir.Model:
 def _from_proto(result: object) -> ir.Model:
     if not isinstance(result, onnx.ModelProto) or not result.graph.output:
         raise ValueError("it returned no model")
-    return ir.from_proto(result)
+    return storage.from_proto(result)
 
 
 def _run_onnxscript(path: Path) -> ir.Model:

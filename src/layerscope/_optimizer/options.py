@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Self
 
 from layerscope._base.errors import LayerscopeError
-from layerscope._base.files import PathLike
 from layerscope._onnx.rewrites import REWRITES
 from layerscope._onnx.rewrites.activations import FINDERS, WRITERS
 from layerscope._optimizer.engines import OWN_ENGINE, Engine, select_engines
 from layerscope._optimizer.steps import Float16, Quantize, Replace, Rewrite, Step
+from layerscope._request.data.options import Data, DataOptions
 from layerscope._request.target import check_precision_flags, parse_list
 
 FREEZE = "freeze-initializers"
@@ -24,9 +25,13 @@ class OptimizeOptions:
     required: tuple[Step, ...] = ()
     apply: tuple[str, ...] = ()
     int8: bool = False
-    calibration: PathLike | None = None
+    calibration: Data | None = None
     fix_shapes: bool = False
     runtime_ops: bool = False
+    only: bool = False  # the engines were named, so none is skipped
+    data: DataOptions | None = None
+    keep_float: tuple[str, ...] = ()
+    time_limit: float | None = None
 
     @classmethod
     def parse(
@@ -37,14 +42,21 @@ class OptimizeOptions:
         *,
         int8: bool = False,
         fp16: bool = False,
-        calibration: PathLike | None = None,
+        calibration: Data | None = None,
         fix_shapes: bool = False,
         runtime_ops: bool = False,
+        data: DataOptions | None = None,
+        keep_float: str | Sequence[str] | None = None,
+        time_limit: float | None = None,
     ) -> Self:
         engines = select_engines(parse_list(only), runtime_ops)
         names = tuple(map(_check_step_name, parse_list(apply)))
         int8, fp16 = int8 or Quantize.name in names, fp16 or Float16.name in names
         check_precision_flags(int8, fp16, calibration)
+        if keep_float and not int8:
+            raise LayerscopeError("--keep-float is for --int8. Add that flag or leave this out.")
+        if time_limit is not None and not (isinstance(time_limit, Real) and time_limit > 0):
+            raise LayerscopeError(f"--time-limit takes a number of seconds, not {time_limit}.")
         if isinstance(replace, Mapping):
             replace = [f"{old}={new}" for old, new in replace.items()]
         required: list[Step] = [*map(_parse_replacement, parse_list(replace))]
@@ -58,6 +70,10 @@ class OptimizeOptions:
             int8=int8,
             calibration=calibration,
             fix_shapes=fix_shapes,
+            only=bool(only),
+            data=data,
+            keep_float=tuple(parse_list(keep_float)),
+            time_limit=time_limit,
             runtime_ops=runtime_ops or any(REWRITES[n].runtime_ops for n in names if n in REWRITES),
         )
 

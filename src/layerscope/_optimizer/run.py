@@ -1,20 +1,30 @@
 """One whole run of the optimiser: export, search, report and write."""
 
 import tempfile
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from layerscope._base.child import Child
 from layerscope._base.errors import RunError
 from layerscope._convert.to_onnx import as_onnx
 from layerscope._measure.output_checks import check_outputs, reference_outputs
 from layerscope._measure.side_by_side import PROCESSES
-from layerscope._optimizer.candidates import CandidateStore, open_store
+from layerscope._onnx.file import onnx_bytes
+from layerscope._optimizer.accuracy import AccuracyMeter, require_samples_to_split
+from layerscope._optimizer.candidates import CandidateStore
+from layerscope._optimizer.deadline import Deadline
+from layerscope._optimizer.int8.layers import check_patterns
+from layerscope._optimizer.int8.search import find_best_int8
 from layerscope._optimizer.options import OptimizeOptions
 from layerscope._optimizer.reporting import build_report
-from layerscope._optimizer.search import find_best
+from layerscope._optimizer.search import Result, convert_to_float16, find_best_float
+from layerscope._optimizer.steps import Float16
 from layerscope._optimizer.timing import Timer
 from layerscope._records import ReportData
-from layerscope._request import Loaded, Schedule, Target
+from layerscope._request import Dataset, Loaded, Schedule, Target
+
+_STEP_SECONDS, _BYTES_A_SECOND = 120, 2 * 10**6
 
 
 def optimize_model(
@@ -23,28 +33,63 @@ def optimize_model(
     options: OptimizeOptions,
     target: Target,
     schedule: Schedule,
-    processes: int = PROCESSES,
+    data: Dataset | None = None,
+    calibration: Dataset | None = None,
+    max_passes: int = PROCESSES,
 ) -> ReportData:
-    """Write the best candidate to `output`. Finalists are timed in `processes` fresh processes."""
+    """Write the best candidate to `output`. None is timed in more than `max_passes` processes."""
+    deadline = Deadline(options.time_limit)
+    if data and options.int8:
+        require_samples_to_split(data)
     with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
         model = as_onnx(loaded, Path(folder))
-        with open_store(model, options, Path(folder), output.name, schedule.timeout) as store:
-            timer = Timer(store, target, schedule, processes)
-            winner = find_best(store, options, timer)
-        if run := next((r.run(winner) for r in timer.rounds if r.failed(winner)), None):
+        assert model.path
+        seconds = schedule.timeout or _STEP_SECONDS + onnx_bytes(model.path) // _BYTES_A_SECOND
+        with closing(Child(seconds, Path(folder), ("onnx_ir", "onnxruntime"))) as child:
+            store = CandidateStore(options, target, Path(folder, output.name), child, deadline)
+            store.add_original(replace(model, path=model.path.absolute()), data or calibration)
+            check_patterns(
+                options.keep_float, replace(store.load(store.original), name=loaded.name)
+            )
+            timer = Timer(store, target, schedule, max_passes)
+            meter = None
+            if data and options.data:
+                meter = AccuracyMeter(data, options.data, store.original, timer)
+            result = _search(store, options, timer, meter, calibration)
+        if (run := timer.run(result.winner)) and run.error:
             raise RunError(f"Can't time {loaded.name} on {target.runtime}: {run.error}")
         names = (loaded.name, output.name if output.name != loaded.name else f"{output.name} (new)")
-        report = build_report(store, winner, timer.rounds, options, names)
+        report = build_report(store, result, timer, meter, options, names)
         if model is not loaded:
             report = _add_export_check(report, loaded, store)
-        warnings = [*model.warnings, *report.warnings, *timer.conversion_warnings(winner)]
-        winner.copy_to(output)
+        warnings = [*model.warnings, *report.warnings, *timer.conversion_warnings(result.winner)]
+        result.winner.copy_to(output)
     if loaded.random_weights:
         warnings[:0] = [
             f"{loaded.name} was built with random weights, unless its own code loads some, so the "
             "result is only good for timing. Give --checkpoint FILE or --pretrained."
         ]
     return replace(report, output=str(output), warnings=tuple(warnings))
+
+
+def _search(
+    store: CandidateStore,
+    options: OptimizeOptions,
+    timer: Timer,
+    meter: AccuracyMeter | None,
+    calibration: Dataset | None,
+) -> Result:
+    """Find the best float candidate, and then lower its precision if that was asked for."""
+    best = find_best_float(store, options, timer)
+    if timer.failed(best):
+        return Result(best)
+    if meter:
+        meter.split(search=options.int8)
+    if options.int8:
+        return find_best_int8(store, best, options, timer, meter, calibration)
+    if Float16() in options.required:
+        return Result(convert_to_float16(store, best, options, timer))
+    return Result(best)
 
 
 def _add_export_check(report: ReportData, loaded: Loaded, store: CandidateStore) -> ReportData:

@@ -1,101 +1,124 @@
-"""Decides which candidates to make, and which of them wins.
+"""Searches the float candidates: clean-up engines, rewrites and replacements.
 
-All that pass the checks are timed once. The promising ones are then timed again in fresh
-processes, so that a candidate which was only lucky does not win.
+The gains of rewrites are often small alone and large together. So all that match are applied at
+once, and then each is left out in turn, in case it is slower on this target.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from layerscope._optimizer.candidates import CandidateFile, CandidateStore
 from layerscope._optimizer.engines import OWN_ENGINE
 from layerscope._optimizer.options import OptimizeOptions
-from layerscope._optimizer.steps import Float16, Quantize, Replace, Step
-from layerscope._optimizer.timing import Timer, TimingRound
+from layerscope._optimizer.steps import Float16, Replace, Step
+from layerscope._optimizer.timing import Timer
+from layerscope._records import LayerPrecision
 
-PROMISING = 0.97
-"""A rewrite that takes this share of the time or less is combined with the others that do."""
-MAX_SLOWDOWN = 1.3
-"""A candidate that takes this many times the fastest one's time is not timed again."""
-
-
-def find_best(store: CandidateStore, options: OptimizeOptions, timer: Timer) -> CandidateFile:
-    first = _try_steps(store, options, timer)
-    finalists = _finalists(_eligible(store, options, timer), first)
-    if all(candidate.path == store.original.path for candidate in finalists):
-        return store.original
-    final = timer.time([store.original, *finalists], thorough=True)
-    eligible = _eligible(store, options, timer)
-    if timed := [candidate for candidate in eligible if final.run(candidate)]:
-        return _choose(timed, final)
-    return _choose(eligible or [store.original], first)  # the target ran no finalist
+CLOSE = 1.03
+"""Within the noise, a file with fewer nodes wins if it takes at most this many times as long."""
+_KERNEL_US = 2.0
+"""About what one small kernel costs, and so what a clean-up saves by removing it."""
 
 
-def _try_steps(store: CandidateStore, options: OptimizeOptions, timer: Timer) -> TimingRound:
-    """Time each engine and each rewrite alone, and then make the combinations that may win."""
+class Result(NamedTuple):
+    """The winner. After a search for int8, also the precision of each layer and some notes."""
+
+    winner: CandidateFile
+    layers: tuple[LayerPrecision, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def find_best_float(store: CandidateStore, options: OptimizeOptions, timer: Timer) -> CandidateFile:
     original = store.original
-    cleaned = _try_each(store, original, options.engines)
-    base = cleaned.get(OWN_ENGINE, original)
-    singles = _try_each(store, base, options.rewrites)
-    timing = timer.time((c for c in store.candidates if c.passed), thorough=False)
-    best = _choose([original, *cleaned.values()], timing)
-    limit = PROMISING * timing.latency(base)
-    faster = [step for step, single in singles.items() if timing.latency(single) < limit]
-    harmless = [step for step, single in singles.items() if not timing.is_slower(single, base)]
-    required = [step for step in options.required if isinstance(step, Replace) or step in singles]
-    last: list[Step] = [step for step in options.required if isinstance(step, Float16)]
-    recipes = [[*required, *faster, *last], [*required, *last]]
-    if options.int8:
-        int8 = Quantize(store.calibration)
-        recipes += [[*required, int8], [*required, *faster, int8]]
-    elif faster and not last:  # a small gain shows only once the large ones are made
-        recipes.append([*required, *faster, *harmless])
-    for steps in dict.fromkeys(tuple(dict.fromkeys(steps)) for steps in recipes if steps):
-        # Another engine may have changed a pattern, or its result may not suit the quantiser.
-        for start in dict.fromkeys((base if best is original else best, base)):
-            made = store.derive(start, steps)
-            if made and made.passed and {*steps} & {*options.required} <= {*made.steps}:
-                break
-    return timing
+    cleaned = store.derive(original, [OWN_ENGINE]) if OWN_ENGINE in options.engines else None
+    base = cleaned if cleaned and cleaned.passed else original
+    steps = _apply_together(store, base, options)
+    if store.deadline.allows_step():
+        timer.time_once(_eligible(store, options, timer))
+    for step in steps:
+        if step not in options.required:
+            store.derive(base, [other for other in steps if other != step])
+    _try_other_engines(store, base, steps, options, timer)
+    eligible: list[CandidateFile] = []
+    while eligible != (eligible := _eligible(store, options, timer)):  # the target may reject some
+        timer.race(eligible, original)
+    return choose(eligible or [original], original, timer)
 
 
-def _try_each(
-    store: CandidateStore, base: CandidateFile, steps: Iterable[Step]
-) -> dict[Step, CandidateFile]:
-    made = {step: store.derive(base, [step]) for step in steps}
-    return {step: candidate for step, candidate in made.items() if candidate and candidate.passed}
+def convert_to_float16(
+    store: CandidateStore, best: CandidateFile, options: OptimizeOptions, timer: Timer
+) -> CandidateFile:
+    """Return `best` in float16, whether or not that is faster. If that fails, return `best`."""
+    plain = [step for step in options.required if step in best.steps]
+    for base, steps in ((best, []), (store.original, plain)):  # a rewrite may not suit float16
+        made = store.derive(base, [*steps, Float16()])
+        if made and made.passed:
+            timer.race([made], store.original)
+            if not timer.failed(made):
+                return made
+    return best
+
+
+def choose(
+    candidates: Sequence[CandidateFile], original: CandidateFile, timer: Timer
+) -> CandidateFile:
+    """Return the fastest. If that is a tie with the original, return the one with fewest nodes."""
+    tied, slack = timer.leaders(candidates), 1.0
+    if not tied:  # there was no time to measure any
+        return candidates[0]
+    if original in tied:
+        tied, slack = [c for c in tied if not timer.costs_more(c, original)], CLOSE
+    limit = slack * min(map(timer.latency, tied))
+    return min((c for c in tied if timer.latency(c) <= limit), key=lambda c: c.nodes or 0)
+
+
+def _apply_together(
+    store: CandidateStore, base: CandidateFile, options: OptimizeOptions
+) -> list[Step]:
+    """Make one candidate with all steps that match and pass the checks, and return those steps."""
+    wanted = [*(step for step in options.required if isinstance(step, Replace)), *options.rewrites]
+    made = store.derive(base, wanted)
+    matching = [step for step in wanted if made and step in made.steps[len(base.steps) :]]
+    if made is None or made.passed:
+        return matching
+    sound: list[Step] = []
+    for step in matching:
+        made = store.derive(base, [*sound, step])
+        if made and made.passed and step in made.steps[len(base.steps) :]:
+            sound.append(step)
+    return sound
+
+
+def _try_other_engines(
+    store: CandidateStore,
+    base: CandidateFile,
+    steps: Sequence[Step],
+    options: OptimizeOptions,
+    timer: Timer,
+) -> None:
+    """Run each engine that could matter. If one beats our own, give its result the steps too."""
+    results = []
+    for engine in (engine for engine in options.engines if engine != OWN_ENGINE):
+        if engine.portable and not options.only and _is_clean(base, timer):
+            store.leave_out(engine, "skipped", "what a clean-up could still remove takes no time")
+        elif (made := store.derive(store.original, [engine])) and made.passed:
+            results.append(made)
+    if steps and results and store.deadline.allows_step():
+        if any(timer.run(made) is None for made in results):
+            timer.time_once([base, *results])
+        if (best := choose([base, *results], base, timer)) is not base:
+            store.derive(best, steps)
+
+
+def _is_clean(base: CandidateFile, timer: Timer) -> bool:
+    """Whether removing every remaining copy and shape kernel would gain less than the noise."""
+    if not base.steps or base.execution is None or (run := timer.run(base)) is None:
+        return False
+    return (base.execution.removable + 1) * _KERNEL_US < (CLOSE - 1) * (run.total_us or 0)
 
 
 def _eligible(store: CandidateStore, options: OptimizeOptions, timer: Timer) -> list[CandidateFile]:
     """Return the sound candidates that have the most required steps."""
-    sound = [c for c in store.candidates if c.passed and not any(r.failed(c) for r in timer.rounds)]
+    sound = [c for c in store.candidates if c.passed and not timer.failed(c)]
     counts = [len({*options.required} & {*candidate.steps}) for candidate in sound]
     return [c for c, count in zip(sound, counts, strict=True) if count == max(counts)]
-
-
-def _finalists(candidates: Sequence[CandidateFile], timing: TimingRound) -> list[CandidateFile]:
-    """Return the smallest, those faster than all smaller ones, and those not timed yet."""
-    timed = sorted(filter(timing.run, candidates), key=_preference)
-    leaders = timed[:1]
-    for candidate in timed:
-        if timing.latency(candidate) < timing.latency(leaders[-1]):
-            leaders.append(candidate)
-    close = [
-        c for c in leaders[1:] if timing.latency(c) <= MAX_SLOWDOWN * timing.latency(leaders[-1])
-    ]
-    return [*leaders[:1], *close, *(c for c in candidates if not timing.run(c))]
-
-
-def _choose(candidates: Sequence[CandidateFile], timing: TimingRound) -> CandidateFile:
-    """Return the smallest of the candidates that no other is measurably faster than."""
-    working = [candidate for candidate in candidates if not timing.failed(candidate)] or candidates
-    tied = [c for c in working if not any(timing.is_slower(c, other) for other in working)]
-    first = min(tied or working, key=_preference)
-    equals = [candidate for candidate in tied if _preference(candidate) == _preference(first)]
-    fastest = min(equals, key=timing.latency, default=first)
-    better = timing.latency(fastest) < PROMISING * timing.latency(first)
-    return fastest if better and first.steps else first
-
-
-def _preference(candidate: CandidateFile) -> tuple[bool, int]:
-    """Order tied candidates. int8 was asked for, so it comes first."""
-    return not candidate.has(Quantize), candidate.nodes or 0

@@ -4,7 +4,7 @@ A step has a `name` for the report and an `effect` on the outputs. Except for an
 reads the file itself, it also has `apply`. That returns None if it finds nothing to change.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, TypeAlias
@@ -13,6 +13,9 @@ import onnx_ir as ir
 
 from layerscope._onnx import cleanup, float16, precision, rewrites
 from layerscope._onnx.editing import Editor
+from layerscope._onnx.quantization.calibration import Calibration
+from layerscope._onnx.quantization.plan import Plan
+from layerscope._onnx.quantization.writer import write_plan
 from layerscope._onnx.rewrites import activations
 from layerscope._optimizer.engines import Engine
 from layerscope._records import Effect
@@ -54,15 +57,25 @@ class Replace:
 
 @dataclass(frozen=True)
 class Quantize:
-    """Converts to int8: statically with `calibration`, and dynamically without."""
+    """Converts the layers of a `plan` to int8, in a prepared model with this `calibration`.
 
-    calibration: Sequence[Feeds] = field(default=(), compare=False)
+    Without a plan, ONNX Runtime's quantiser converts all nodes except `keep_float`: statically
+    with `samples`, and dynamically without. All forms count as the same step.
+    """
+
+    plan: Plan | None = field(default=None, compare=False)
+    calibration: Calibration = field(default_factory=dict, compare=False)
+    samples: Sequence[Feeds] = field(default=(), compare=False)
+    keep_float: Collection[str] = field(default=(), compare=False)
     name: ClassVar[str] = "int8"
     effect: ClassVar[Effect] = "calibrate"
 
     def apply(self, model: ir.Model, folder: Path) -> ir.Model | None:
         before = count_ops(model, "DequantizeLinear", "DynamicQuantizeLinear")
-        model = precision.quantize_model(model, self.calibration, folder)
+        if self.plan:
+            write_plan(model, self.plan, self.calibration)
+        else:
+            model = precision.quantize_model(model, self.samples, folder, self.keep_float)
         after = count_ops(model, "DequantizeLinear", "DynamicQuantizeLinear")
         return model if after > before else None
 
@@ -84,4 +97,4 @@ Step: TypeAlias = Engine | Rewrite | Replace | Quantize | Float16
 
 
 def count_ops(model: ir.Model, *op_types: str) -> int:
-    return sum(node.op_type in op_types for node in model.graph)
+    return sum(node.op_type in op_types for node in model.graph.all_nodes())

@@ -2,9 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from layerscope import LayerscopeError
 from layerscope._onnx.precision import convert_precision
-from layerscope._request.calibration import calibration_feeds
 from tests.onnx.test_rewrites import program
 from tests.optimizer.graphs import (
     conv_bn_mish,
@@ -18,66 +16,6 @@ from tests.optimizer.graphs import (
 )
 from tests.optimizer.test_traps import RANDOM
 from tests.optimizer.traps import TRAPS
-
-ONE = {"x": np.zeros((1, 3, 4), np.float32)}
-TWO = {"ids": np.zeros((2, 5), np.int64), "mask": np.zeros((2, 5), np.int64)}
-
-
-def test_samples_become_batches_of_the_models_type(tmp_path):
-    np.save(tmp_path / "s.npy", samples := np.arange(60.0).reshape(5, 3, 4))
-    batches = calibration_feeds(tmp_path / "s.npy", ONE)
-    assert {batch["x"].dtype.name for batch in batches} == {"float32"}
-    np.testing.assert_array_equal([batch["x"] for batch in batches], samples[:, None])
-
-
-def test_named_inputs_fill_the_last_batch_from_the_first_samples(tmp_path):
-    rows = np.repeat(np.arange(3), 5).reshape(3, 5)
-    np.savez(tmp_path / "s.npz", mask=-rows, ids=rows)
-    batches = calibration_feeds(tmp_path / "s.npz", TWO)
-    assert [batch["ids"][:, 0].tolist() for batch in batches] == [[0, 1], [2, 0]]
-    assert batches[0]["mask"][1, 0] == -1
-
-
-def test_a_folder_of_stacks_and_single_samples(tmp_path):
-    for name, shape in (("a", (2, 3, 4)), ("b", (3, 4)), ("c", (4, 1, 3, 4))):
-        np.save(tmp_path / f"{name}.npy", np.ones(shape))
-    assert [batch["x"].shape for batch in calibration_feeds(tmp_path, ONE)] == [(1, 3, 4)] * 7
-
-
-@pytest.mark.parametrize(
-    ("arrays", "feeds", "message"),
-    [
-        ({"x": np.ones((9, 4, 3))}, ONE, "is 9x4x3, but the model expects Nx3x4"),
-        ({"x": np.ones((0, 3, 4))}, ONE, "expects Nx3x4"),
-        ({"x": np.full((1, 3, 4), np.nan)}, ONE, "NaN"),
-        ({"ids": np.ones((2, 5), int)}, TWO, r"ids \(Nx5\), mask \(Nx5\)"),
-        ({"ids": np.ones((2, 5)), "mask": np.ones((2, 5))}, TWO, "expects int64"),
-        ({"ids": np.ones((2, 5), int), "mask": np.ones((3, 5), int)}, TWO, "2 of ids, 3 of mask"),
-    ],
-)
-def test_wrong_data_is_refused(arrays, feeds, message, tmp_path):
-    np.savez(tmp_path / "s.npz", **arrays)
-    with pytest.raises(LayerscopeError, match=message):
-        calibration_feeds(tmp_path / "s.npz", feeds)
-
-
-def test_samples_may_differ_on_a_free_axis_alone(tmp_path):
-    for name, shape in (("a", (2, 3, 7)), ("b", (3, 9))):
-        np.save(tmp_path / f"{name}.npy", np.ones(shape))
-    batches = calibration_feeds(tmp_path, ONE, {"x": [0, 2]})
-    assert [batch["x"].shape for batch in batches] == [(1, 3, 7), (1, 3, 7), (1, 3, 9)]
-    with pytest.raises(LayerscopeError, match=r"expects Nx\?x4"):
-        calibration_feeds(tmp_path, ONE, {"x": [1]})
-    with pytest.raises(LayerscopeError, match="one size"):
-        calibration_feeds(tmp_path, {"x": np.zeros((2, 3, 4))}, {"x": [2]})
-
-
-def test_what_holds_no_samples_is_refused(tmp_path):
-    with pytest.raises(LayerscopeError, match="holds no"):
-        calibration_feeds(tmp_path, ONE)
-    (tmp_path / "s.npy").write_text("text")
-    with pytest.raises(LayerscopeError, match="not a whole"):
-        calibration_feeds(tmp_path, ONE)
 
 
 @pytest.mark.parametrize(
