@@ -9,7 +9,7 @@ from layerscope._analysis.layer_errors.taps import MASK_VALUE, Tap
 from layerscope._request import Array
 
 _FLOAT16_MAX = 65504
-_KEEP_FLOAT = "Keep this layer in float, with layerscope optimize --int8 --keep-float."
+_KEEP_FLOAT = "Keep these layers in float: give their names to optimize --int8 --keep-float."
 _KEEP_FLOAT32 = "Keep this layer in float32, or scale its input down."
 _CHECK_WEIGHTS = (
     "Check that both models have the same checkpoint, and how this layer was converted."

@@ -19,16 +19,15 @@ from layerscope._analysis.layer_errors.taps import (
 from layerscope._analysis.outputs.comparison import SIGMOID_FLOOR
 from layerscope._base import units as units
 from layerscope._base.errors import RunError
-from layerscope._records import Finding
-from layerscope._records.verdicts import LayerError
+from layerscope._records import Finding, LayerError
 from layerscope._request import Array
 
 RULE = "diverging-layer"
-MAX_FINDINGS = 5
+MAX_NAMED = 10
 _TRACED, _TRACED_BYTES = 12, 5 * 10**9  # the layers of each sample, and the tensors of the first
 _ROUNDING = 1e-4  # a float32 error up to this is not worth tracing
 _MIN_OWN, _MIN_LOSSY_HARM = 1e-3, 1e-2
-_MIN_SHARE_OF_WORST = 0.2
+_MIN_SHARE_OF_WORST = 0.1
 _SOURCE = "Measured: the layer's own error was added alone to the reference model."
 
 
@@ -117,27 +116,47 @@ class LayerErrors:
         )
 
     def findings(self) -> tuple[Finding, ...]:
-        """Return a finding for each layer that does much of the harm, the worst first."""
+        """Return a finding for each layer that does much of the harm, the worst first.
+
+        Neighbouring layers that are rounded share one, as they must return to float together.
+        """
+        groups: list[list[str]] = []
+        for name in self._find_harmful():
+            paths = set(self._list_layers(name))
+            near = [g for g in groups if any(paths & set(self._list_layers(n)) for n in g)]
+            for group in near[1:]:
+                near[0] += group
+                groups.remove(group)
+            if near:
+                near[0].append(name)
+            else:
+                groups.append([name])
+        return tuple(map(self._make_finding, groups))
+
+    def _find_harmful(self) -> list[str]:
         harm = {name: _rms(errors, self.samples) for name, errors in self._harm.items() if errors}
-        found: dict[str, Finding] = {}
-        worst = 0.0
+        harmful = []
         for name in sorted(harm, key=lambda name: -harm[name]):
-            cause, paths = self._causes[name], self._segments[name].paths
-            own, output = _rms(self._own[name]), _rms(self._output[name], self.samples)
-            least = _MIN_LOSSY_HARM if cause.is_rounding else _ROUNDING
-            if cause.is_rounding:  # a tensor stays rounded while any layer that reads it is
-                readers = (tap.path for tap in self._a.values() if name in tap.parents)
-                paths = tuple(dict.fromkeys((*paths, *readers)))
-            if (own > _MIN_OWN or cause.is_rounding) and harm[name] > max(
-                least, _MIN_SHARE_OF_WORST * worst
-            ):
-                worst = max(worst, min(harm[name], 1.0))
-                message = f"{_describe_errors(paths[0], own, output)} {cause.text}"
-                finding = Finding(
-                    RULE, message, cause.remedy, None, "depends", _SOURCE, layers=paths
-                )
-                found.setdefault(paths[0], finding)
-        return tuple(found.values())[:MAX_FINDINGS]
+            is_fault = harm[name] > _ROUNDING and _rms(self._own[name]) > _MIN_OWN
+            if harm[name] > _MIN_LOSSY_HARM if self._causes[name].is_rounding else is_fault:
+                harmful.append(name)
+        least = _MIN_SHARE_OF_WORST * min(harm[harmful[0]], 1.0) if harmful else 0.0
+        return [name for name in harmful if harm[name] > least][:MAX_NAMED]
+
+    def _list_layers(self, name: str) -> list[str]:
+        """A tensor stays rounded while any layer that reads it is quantised, so list those too."""
+        readers = [tap.path for tap in self._a.values() if name in tap.parents]
+        return [*self._segments[name].paths, *readers * self._causes[name].is_rounding]
+
+    def _make_finding(self, names: Sequence[str]) -> Finding:
+        cause, paths = self._causes[names[0]], [self._segments[name].paths[0] for name in names]
+        own, output = _rms(self._own[names[0]]), _rms(self._output[names[0]], self.samples)
+        message = f"{_describe_errors(paths[0], own, output)} {cause.text}"
+        if others := len(set(paths)) - 1:
+            message += f" Harm also comes from {units.plural(others, 'layer')} next to it."
+        paths += [path for name in names for path in self._list_layers(name)]
+        layers = tuple(dict.fromkeys(paths))
+        return Finding(RULE, message, cause.remedy, None, "depends", _SOURCE, layers=layers)
 
 
 def _describe_errors(path: str, own: float, output: float) -> str:

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from layerscope._records import ReportData
-from layerscope._records.verdicts import LayerError
+from layerscope._records import LayerError, ReportData
 from layerscope._render.blocks import Column, Table
 
 MAX_ROWS = 15
