@@ -1,5 +1,6 @@
 """Finds the layers at which a model begins to differ from its reference, for `--layers`."""
 
+import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -20,9 +21,11 @@ from layerscope._measure.inspection import (
     open_inspected,
     open_replayable,
 )
+from layerscope._measure.output_checks import reference_outputs
 from layerscope._records import Comparison, ReportData
-from layerscope._request import Array, Feeds, Loaded, Outputs
+from layerscope._request import Array, Dataset, Feeds, Loaded, Outputs
 from layerscope._sessions.job import Job, Runtime
+from layerscope._sessions.opening import open_session
 
 MAX_SAMPLES = 4
 _NOT_COMPARED = "The layers were not compared: "
@@ -35,7 +38,8 @@ def check_inspectable(reference: Loaded, runtime: Runtime) -> None:
             f"--layers runs the layers of the first model one by one, which needs an ONNX file or "
             f"a PyTorch model, and {reference.name} is neither. Give such a model first."
         )
-    if not runtime.expose_taps and REPLAYABLE_FORMATS.isdisjoint(runtime.native_formats):
+    has_reader = runtime.expose_taps or runtime.analyse_layers
+    if not has_reader and REPLAYABLE_FORMATS.isdisjoint(runtime.native_formats):
         raise LayerscopeError(
             f"--layers can't read the tensors inside a model on {runtime.name}. Leave it out, or "
             "compare with the model as an ONNX file."
@@ -46,34 +50,44 @@ def add_layer_errors(
     report: ReportData,
     reference: Loaded,
     job: Job,
-    outputs: tuple[Outputs, Outputs],
-    samples: Iterable[Feeds],
+    dataset: Dataset | None,
     folder: Path,
     timeout: float | None = None,
 ) -> ReportData:
-    """Add the error of each layer of `job`, and findings for the layers that do the harm.
-
-    `outputs` are those of both models on their own input, from runs that read no inner tensor.
-    """
+    """Add the error of each layer of `job`, and findings for the layers that do the harm."""
     progress.step(f"Comparing the layers of {reference.name}")
     try:
-        a = open_replayable(reference, folder)
-        with open_inspected(job, folder, timeout) as b:
-            errors, warnings = _collect(a, b, outputs, samples)
+        if job.runtime.analyse_layers:
+            rows, findings = job.runtime.analyse_layers(job, Path(tempfile.mkdtemp(dir=folder)))
+            count, warnings = 1, list[str]()
+        else:
+            job = job if job.converted else job.with_options(optimize=False)
+            outputs = reference_outputs(reference, folder), _run_plainly(job, folder, timeout)
+            a = open_replayable(reference, folder)
+            with open_inspected(job, folder, timeout) as b:
+                errors, warnings = _collect(a, b, outputs, dataset.feeds() if dataset else ())
+            rows, findings, count = errors.rows(), errors.findings(), errors.samples
     except LayerscopeError as error:
         return replace(report, warnings=(*report.warnings, f"{_NOT_COMPARED}{error}"))
     comparison = report.comparison or Comparison(reference.name, Path(report.output or "").name)
-    findings = errors.findings()
-    note = f"The layers were compared on {units.plural(errors.samples, 'input')}."
+    note = f"The layers were compared on {units.plural(count, 'input')}."
     if not findings:
         note += " No single layer adds an error that matters to the outputs."
     return replace(
         report,
-        comparison=replace(comparison, layer_errors=errors.rows()),
+        comparison=replace(comparison, layer_errors=rows),
         findings=(*findings, *report.findings),
         notes=(*report.notes, note),
         warnings=(*report.warnings, *warnings),
     )
+
+
+def _run_plainly(job: Job, folder: Path, timeout: float | None) -> Outputs:
+    """Run the job without reading any inner tensor."""
+    if job.live:
+        return reference_outputs(job.loaded, folder)
+    with open_session(job.with_options(untimed=True), timeout) as session:
+        return session.infer()
 
 
 def _collect(

@@ -9,6 +9,7 @@ from layerscope._render.sections.advice import advice_blocks
 from layerscope._render.sections.answer import answer_messages
 from layerscope._render.sections.changes import change_blocks
 from layerscope._render.sections.kernels import time_facts, time_tables
+from layerscope._render.sections.layer_errors import layer_error_table
 from layerscope._render.sections.layers import layer_table
 from layerscope._render.sections.messages import check_facts, messages
 from layerscope._render.sections.models import model_facts, models_table
@@ -26,7 +27,7 @@ def document(report: ReportData) -> Iterator[Block]:
     if report.candidates:  # the findings explain why these candidates were tried
         yield from (*advice_blocks(report), *change_blocks(report))
     else:
-        yield from (*change_blocks(report), *advice_blocks(report))
+        yield from (*change_blocks(report), *layer_error_table(report), *advice_blocks(report))
     yield check_facts(report)
     yield from messages(report)
     if report.output:

@@ -74,7 +74,7 @@ def prepare(job: Job, folder: Path) -> Job:
     ]
     with conversion.converting(loaded, f"the {chip}"):
         made, facts = build_cached(
-            parts, folder, partial(_build, python, chip, model.path, feeds, samples)
+            parts, folder, partial(run_build, python, chip, model.path, feeds, samples)
         )
     estimates, environment = parse_table(facts["log"])
     return replace(
@@ -114,20 +114,22 @@ def _chip(target: Target) -> str:
     return "rk3588" if chip == "rk3588s" else chip
 
 
-def _build(
+def run_build(
     python: str,
     chip: str,
     model: Path,
     feeds: Mapping[str, Array],
     samples: Sequence[Mapping[str, Array]],
     made: Path,
+    task: str = "build",
 ) -> Metadata:
+    """Build into the folder `made`. The task "analyse" also writes analysis.json there."""
     with tempfile.TemporaryDirectory(dir=made.parent) as name:
         work = Path(name)
         onnx.save(within_limits(onnx.load(model)), work / "model.onnx")
         np.savez(work / "inputs.npz", *feeds.values())
         request = {
-            "task": "build",
+            "task": task,
             "chip": chip,
             "model": "model.onnx",
             "shapes": {name: array.shape for name, array in feeds.items()},
