@@ -10,6 +10,7 @@ from layerscope._request import InputSpec, make_array, parse_inputs
     [
         ("1x3x224x224", [InputSpec((1, 3, 224, 224))]),
         ("1,3,8,8", [InputSpec((1, 3, 8, 8))]),
+        ("（1，3，8，８）", [InputSpec((1, 3, 8, 8))]),
         ("[1, 3, 8, 8]", [InputSpec((1, 3, 8, 8))]),
         ("1×3:fp16", [InputSpec((1, 3), dtype="float16")]),
         ("input:0=1x128:int64", [InputSpec((1, 128), "input:0", "int64")]),
