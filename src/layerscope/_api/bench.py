@@ -9,6 +9,13 @@ from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._measure.table import measure_table
 from layerscope._request import ModelOptions, Schedule, Source, Target, TargetOptions
+from layerscope._request.data.options import (
+    Classes,
+    Data,
+    DataOptions,
+    MetricChoice,
+    make_repeatable,
+)
 from layerscope._request.target import parse_counts, parse_list
 
 
@@ -30,15 +37,21 @@ def bench(
     chip: str | None = None,
     int8: bool = False,
     fp16: bool = False,
-    calibration: PathLike | None = None,
+    calibration: Data | None = None,
+    data: Data | None = None,
+    metric: MetricChoice | None = None,
+    classes: Classes | None = None,
     **options: Unpack[ModelOptions],
 ) -> Report:
     """Measure latency and memory for each model x batch x runtime x device x thread count.
 
     `models` is one model or a list. Each row is one of `report.runs`; a row that fails has its
-    `error` set, and the others go on. A converted model gets a check of its outputs.
+    `error` set, and the others go on. A converted model gets a check of its outputs. With `data`,
+    each run also has its `accuracy`.
     """
-    schedule, limits = Schedule(warmup, runs, timeout), parse_budget(budget, timed=True)
+    schedule = Schedule(warmup, runs, timeout)
+    samples = DataOptions.parse(data, metric, classes=classes)
+    limits = parse_budget(budget, timed=True, has_data=samples is not None)
     shared = TargetOptions(
         runner=runner,
         python=python,
@@ -46,7 +59,7 @@ def bench(
         chip=chip,
         int8=int8,
         fp16=fp16,
-        calibration=calibration,
+        calibration=None if calibration is None else make_repeatable(calibration),
     )
     targets = [
         Target(name and _runtimes.check_name(name), where, count or None, **shared)
@@ -58,5 +71,5 @@ def bench(
     if not given:
         raise LayerscopeError("There is no model to measure. Give at least one.")
     sources = [Source.of(model, input, options) for model in given]
-    table = measure_table(sources, parse_counts("--batch", batch), targets, schedule)
+    table = measure_table(sources, parse_counts("--batch", batch), targets, schedule, samples)
     return add_budget_checks(Report(**vars(table)), limits)

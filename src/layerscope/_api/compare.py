@@ -9,9 +9,10 @@ from layerscope._api.report import Report
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._measure.model_comparison import compare_models
-from layerscope._measure.model_pair import load_pair
+from layerscope._measure.model_pair import load_pair_with_data
 from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._request import ModelOptions, Schedule, Source, Target
+from layerscope._request.data.options import Classes, Data, DataOptions, MetricChoice
 
 
 def compare(
@@ -31,18 +32,24 @@ def compare(
     python: str | None = None,
     cores: str | None = None,
     chip: str | None = None,
+    data: Data | None = None,
+    metric: MetricChoice | None = None,
+    classes: Classes | None = None,
+    max_drop: str | float | None = None,
     **options: Unpack[ModelOptions],
 ) -> Report:
     """Report what changed from `a` to `b`: two models, or two reports or their JSON files.
 
     `report.comparison.latency` is B's time over A's, with its interval and verdict. Outputs that
-    differ, and a rise beyond `max_regression` ("5%"), are failed `report.checks`.
+    differ, and a rise beyond `max_regression` ("5%"), are failed `report.checks`. With `data`, each
+    run has its accuracy, and the drop decides the check of a lossy change or under a `max_drop`.
     """
     limits, schedule = parse_regression(max_regression), Schedule(warmup, runs, timeout)
     named = _runtimes.check_name(runtime) if runtime else ""
     target = Target(named, device, threads, runner, python, cores, chip)
+    samples = DataOptions.parse(data, metric, max_drop, classes)
     if is_report(a) or is_report(b):
-        if input is not None or target != Target("") or schedule != Schedule():
+        if input is not None or samples or target != Target("") or schedule != Schedule():
             raise LayerscopeError(
                 "Saved reports are compared as they are, and nothing is run. Leave out --input "
                 "and the flags for measuring, or give the two models."
@@ -51,5 +58,6 @@ def compare(
     sources = [Source.of(model, input, options) for model in (a, b)]
     for source in sources:
         try_load_in_subprocess(source, timeout)
-    pair = load_pair(*sources)
-    return Report(**vars(compare_models(pair, target, schedule, limits, ignore_outputs)))
+    pair, datasets = load_pair_with_data(sources[0], sources[1], samples)
+    report = compare_models(pair, target, schedule, limits, ignore_outputs, datasets, samples)
+    return Report(**vars(report))

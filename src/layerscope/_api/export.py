@@ -2,12 +2,14 @@
 
 from typing import Unpack
 
-from layerscope import _readers, _runtimes
+from layerscope import _runtimes
 from layerscope._api.report import Report
 from layerscope._api.sources import list_input_files
 from layerscope._base.files import PathLike
 from layerscope._measure.export import check_export_path, export_model
+from layerscope._readers.samples import load_with_data
 from layerscope._request import ModelOptions, Source, Target
+from layerscope._request.data.options import Classes, Data, DataOptions, MetricChoice
 
 
 def export(
@@ -18,20 +20,26 @@ def export(
     output: PathLike,
     int8: bool = False,
     fp16: bool = False,
-    calibration: PathLike | None = None,
+    calibration: Data | None = None,
     chip: str | None = None,
     python: str | None = None,
+    data: Data | None = None,
+    metric: MetricChoice | None = None,
+    classes: Classes | None = None,
+    max_drop: str | float | None = None,
     **options: Unpack[ModelOptions],
 ) -> Report:
     """Write the model as `runtime`'s file, and check that file's outputs against the model's.
 
     A file that runs but gives other outputs is still written, with a failed check. One that can't
-    be made or run raises, and `output` stays as it was.
+    be made or run raises, and `output` stays as it was. With `data`, the file's accuracy is in
+    `report.runs[0]`, and its drop decides the check of a lossy file or of one with a `max_drop`.
     """
     path = check_export_path(output, _runtimes.check_name(runtime))
     target = Target(
         runtime, python=python, chip=chip, int8=int8, fp16=fp16, calibration=calibration
     )
-    loaded = _readers.load(Source.of(model, input, options), run=True)
-    sources = list_input_files(loaded, calibration, input)
-    return Report(**vars(export_model(loaded, target, path, sources)))
+    samples = DataOptions.parse(data, metric, max_drop, classes)
+    loaded, dataset = load_with_data(Source.of(model, input, options), samples)
+    sources = list_input_files(loaded, calibration, input, dataset)
+    return Report(**vars(export_model(loaded, target, path, sources, dataset, samples)))

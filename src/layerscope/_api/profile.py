@@ -8,13 +8,16 @@ from layerscope._analysis.model import analyse
 from layerscope._api.limits import add_budget_checks
 from layerscope._api.report import Report
 from layerscope._base.files import PathLike
+from layerscope._measure.accuracy_checks import add_row_accuracy, plan_accuracy
 from layerscope._measure.advice import add_findings, parse_chip
 from layerscope._measure.kernels import add_kernels, find_rewrites, recount_profiled_run
 from layerscope._measure.latency import measure
 from layerscope._measure.output_checks import check_conversion
+from layerscope._readers.samples import load_with_data
 from layerscope._records import View
 from layerscope._render.rows import check_view
 from layerscope._request import ModelOptions, Schedule, Source, Target
+from layerscope._request.data.options import Classes, Data, DataOptions, MetricChoice
 
 
 def profile(
@@ -34,7 +37,7 @@ def profile(
     precision: str | None = None,
     int8: bool = False,
     fp16: bool = False,
-    calibration: PathLike | None = None,
+    calibration: Data | None = None,
     strict: bool = False,
     budget: Budget | None = None,
     depth: int | None = None,
@@ -42,6 +45,9 @@ def profile(
     sort: str | None = None,
     top: int | None = None,
     fold: bool = True,
+    data: Data | None = None,
+    metric: MetricChoice | None = None,
+    classes: Classes | None = None,
     **options: Unpack[ModelOptions],
 ) -> Report:
     """Measure each layer's time beside its cost, and the model's latency. Say what to change.
@@ -50,15 +56,19 @@ def profile(
     profiling off. A runtime or device that fails sets `report.runs[0].error`.
     """
     view = check_view(View(depth, ops, sort, top, fold), timed=True)
-    schedule, limits = Schedule(warmup, runs, timeout), parse_budget(budget, timed=True)
+    schedule = Schedule(warmup, runs, timeout)
+    samples = DataOptions.parse(data, metric, classes=classes)
+    limits = parse_budget(budget, timed=True, has_data=samples is not None)
     named = _runtimes.check_name(runtime) if runtime else ""
     target = Target(named, device, threads, runner, python, cores, chip, int8, fp16, calibration)
     peaks = parse_chip(chip, precision)
-    loaded = _readers.load(Source.of(model, input, options), run=True)
+    loaded, dataset = load_with_data(Source.of(model, input, options), samples)
     graph = _readers.read(loaded) if _readers.can_read(loaded) else None
     with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
+        target, evaluator = plan_accuracy(loaded, dataset, samples, target, Path(folder), timeout)
         job = _runtimes.prepare(loaded, target, Path(folder))
         run, checks = check_conversion(job, measure([job], schedule)[0], Path(folder))
+        run, checks = add_row_accuracy(run, checks, job, evaluator)
         run = run if run.error else add_kernels(run, job, graph, timeout)
         if graph:
             run, graph = recount_profiled_run(run, job.loaded, graph)

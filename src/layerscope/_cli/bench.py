@@ -6,6 +6,7 @@ command = report_command(
     "Measure latency and memory of models and runtimes side by side.",
     argument("models", list[str], "MODEL...", "One or more models."),
     *o.LOADING,
+    *o.DATA,
     *o.TARGETS,
     o.BATCHES,
     *o.TIMING,

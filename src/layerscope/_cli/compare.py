@@ -7,6 +7,8 @@ command = report_command(
     argument("a", str, "A", "The model or saved report to start from."),
     argument("b", str, "B", "The one to compare with it."),
     *o.LOADING,
+    *o.DATA,
+    o.MAX_DROP,
     o.RUNTIME,
     o.DEVICE,
     o.THREADS,

@@ -11,6 +11,8 @@ command = report_command(
     required(option("runtime", str, "NAME", f"One of {_RUNTIMES}.")),
     required(o.output("The file to write.")),
     *o.LOADING,
+    *o.DATA,
+    o.MAX_DROP,
     *o.LOWER_PRECISION,
     o.CHIP,
     option("python", str, "PATH", "The interpreter that has rknn-toolkit2 or litert-torch."),

@@ -76,7 +76,9 @@ NO_FOLD = switch("no_fold", "List every block, even where equal blocks repeat.")
 )
 
 STRICT = switch("strict", "Exit 1 if any operator is uncounted.")
-BUDGET = limits("budget", "LIMITS", "Exit 1 beyond macs=2G,params=12M,latency=20ms,memory=100MB.")
+BUDGET = limits(
+    "budget", "LIMITS", "Exit 1 beyond macs=2G,params=12M,latency=20ms,memory=100MB,accuracy=95%."
+)
 CHIP = option("chip", str, "NAME", "The target chip, such as rk3588, or a TOML file.")
 PRECISION = option("precision", str, "DTYPE", "What the chip computes in, such as int8 or fp16.")
 

@@ -6,6 +6,7 @@ command = report_command(
     "Measure the time of each layer beside its cost, and say what to change.",
     o.MODEL,
     *o.LOADING,
+    *o.DATA,
     o.RUNTIME,
     o.DEVICE,
     o.THREADS,

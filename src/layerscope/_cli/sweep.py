@@ -23,6 +23,7 @@ command = report_command(
         "'torchvision:resnet*' and 'models/*.onnx', or @FILE with one a line.",
     ),
     o.INPUT,
+    *o.PREPARING,
     *o.BUILDING,
     option("jobs", int, "N", "Local processes for summary.", "--jobs", "-j"),
     option("scheduler", str, "ADDRESS", "Run on this Dask cluster."),

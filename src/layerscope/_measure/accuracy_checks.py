@@ -81,14 +81,24 @@ def _near_chance(scores: Scores) -> str:
 
 
 def judge_change(
-    subject: str, checks: Sequence[Check], before: Scores, after: Scores, options: DataOptions
+    subject: str,
+    checks: Sequence[Check],
+    before: Scores,
+    after: Scores,
+    options: DataOptions,
+    lossy: bool = True,
 ) -> tuple[Check, ...]:
     """Let the drop in the metric decide, in place of the `checks` of the distance between tensors.
 
-    One of those stays if it found a broken graph, such as an output of another shape.
+    One of those stays if it found a broken graph, such as an output of another shape. They still
+    decide a lossless change that has no --max-drop, but as they see only one input, a drop on the
+    other samples overrules their agreement.
     """
     limit = DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop
     verdict = check_drop(subject, before, after, limit)
+    by_metric = lossy or options.max_drop is not None or any(map(_asks_for_data, checks))
+    if not by_metric and (verdict.passed or not (checks and checks[0].passed)):
+        return tuple(checks)
     for old in checks[:1]:
         verdict = replace(
             verdict, max_abs_error=old.max_abs_error, relative_error=old.relative_error
@@ -105,10 +115,9 @@ def judge_export(
     (run, scores), options = add_accuracy(run, job, evaluator), evaluator.options
     if scores is None:
         return (run,), (*checks, *_unmeasured(subject, options))
-    lossy = job.target.int8 or job.target.fp16 or any(map(_asks_for_data, checks))
-    if options.max_drop is None and not lossy:
-        return (run,), tuple(checks)
-    return (run,), judge_change(subject, checks, evaluator.score_reference(), scores, options)
+    lossy = job.target.int8 or job.target.fp16
+    before = evaluator.score_reference()
+    return (run,), judge_change(subject, checks, before, scores, options, lossy)
 
 
 def judge_pair(
@@ -128,10 +137,9 @@ def judge_pair(
         return replace(report, checks=(*report.checks, *_unmeasured(subject, options)))
     own = [check for check in report.checks if (check.name, check.subject) == ("outputs", subject)]
     others = [check for check in report.checks if not _asks_for_data(check) and check not in own]
-    lossy = a.precision != b.precision or any(map(_asks_for_data, own))
-    if options.max_drop is not None or (lossy and not is_meant):
+    if options.max_drop is not None or not is_meant:
         before = before if after.against == "labels" else evaluator.score_reference()
-        own = list(judge_change(subject, own, before, after, options))
+        own = list(judge_change(subject, own, before, after, options, a.precision != b.precision))
     return replace(report, checks=(*own, *others))
 
 

@@ -18,10 +18,12 @@ from layerscope._base.files import (
     protect_inputs,
     scratch_folder,
 )
+from layerscope._measure.accuracy_checks import judge_export, plan_accuracy
 from layerscope._measure.output_checks import check_outputs, reference_outputs
 from layerscope._readers.formats import FORMATS
-from layerscope._records import ReportData
-from layerscope._request import Loaded, Outputs, Schedule, Source, Target
+from layerscope._records import ReportData, Run
+from layerscope._request import Dataset, Loaded, Outputs, Schedule, Source, Target
+from layerscope._request.data import DataOptions
 from layerscope._sessions.job import Export, Job, Program
 from layerscope._sessions.opening import create_session
 
@@ -42,13 +44,19 @@ class Written(NamedTuple):
 
 
 def export_model(
-    loaded: Loaded, target: Target, path: Path, sources: Sequence[PathLike]
+    loaded: Loaded,
+    target: Target,
+    path: Path,
+    sources: Sequence[PathLike],
+    dataset: Dataset | None = None,
+    data: DataOptions | None = None,
 ) -> ReportData:
     """Write `path` and its companions, none of which may replace one of the `sources`."""
     _check_convertible(loaded, target)
     paired = _runtimes.RUNTIMES[target.runtime].paired_suffix
     protect_inputs([path, path.with_suffix(".bin")] if paired else [path], sources, "-o")
     with scratch_folder() as folder:
+        target, evaluator = plan_accuracy(loaded, dataset, data, target, folder)
         job = _runtimes.prepare(loaded, target, folder)
         progress.step(f"Checking {path.name}")
         try:
@@ -63,6 +71,8 @@ def export_model(
         checks, doubts = check_outputs(
             subject, job.loaded, expected, written.outputs, precision, folder
         )
+        run = Run(path.name, target.runtime, target.device, precision=precision)
+        runs, checks = judge_export(subject, run, written.job, checks, evaluator)
         finals = [path.with_name(file.name) for file in written.files]
         protect_inputs(finals, sources, "-o")
         with ExitStack() as stack:  # no file gets its name until all have been copied
@@ -72,9 +82,9 @@ def export_model(
     if not all(check.passed for check in checks):
         warnings.append(f"{path} does not give the model's outputs. Do not deploy it.")
     beside = [f"The weights are in {f}, which must stay beside the model." for f in finals[1:]]
-    notes = (*loaded.notes, *job.notes, *beside)
+    notes = (*job.loaded.notes, *job.notes, *beside)
     return ReportData(
-        "export", checks=checks, output=str(path), notes=notes, warnings=tuple(warnings)
+        "export", runs=runs, checks=checks, output=str(path), notes=notes, warnings=tuple(warnings)
     )
 
 

@@ -11,11 +11,14 @@ from layerscope._analysis.outputs.comparison import TOLERANCES, compare_outputs,
 from layerscope._analysis.ratio import latency_ratio, merge_runs, ratio_warnings
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import scratch_folder
+from layerscope._measure.accuracy import Evaluator
+from layerscope._measure.accuracy_checks import judge_pair
 from layerscope._measure.model_pair import read_feeds, same_values
 from layerscope._measure.output_checks import check_conversion, check_outputs, reference_outputs
 from layerscope._measure.side_by_side import measure_side_by_side
 from layerscope._records import Model, ReportData
-from layerscope._request import Loaded, Schedule, Target
+from layerscope._request import Dataset, Loaded, Schedule, Target
+from layerscope._request.data import DataOptions
 from layerscope._sessions.job import Job
 
 _SKIPPED = "The outputs were not compared: "
@@ -27,16 +30,21 @@ def compare_models(
     schedule: Schedule,
     limits: Mapping[str, float],
     ignore_outputs: bool,
+    datasets: Sequence[Dataset] | None = None,
+    data: DataOptions | None = None,
 ) -> ReportData:
     with scratch_folder() as folder:
         jobs = [_runtimes.prepare(loaded, target, folder) for loaded in pair]
         report = _time_and_count(jobs, schedule, limits, folder)
-        if ignore_outputs or any(run.error for run in report.runs):
-            return report
-        try:
-            return _add_output_check(report, jobs, folder)
-        except LayerscopeError as error:
-            return _warn(report, f"{_SKIPPED}{error}")
+        if not (ignore_outputs or any(run.error for run in report.runs)):
+            try:
+                report = _add_output_check(report, jobs, folder)
+            except LayerscopeError as error:
+                report = _warn(report, f"{_SKIPPED}{error}")
+        if datasets and data:
+            evaluator = Evaluator.for_model(pair[0], datasets[0], data, folder, schedule.timeout)
+            report = judge_pair(report, jobs, datasets, evaluator, is_meant=ignore_outputs)
+        return report
 
 
 def _time_and_count(

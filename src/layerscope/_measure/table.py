@@ -10,19 +10,27 @@ from layerscope import _readers, _runtimes
 from layerscope._analysis.model import analyse
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._base.files import scratch_folder
+from layerscope._measure.accuracy import Evaluator
+from layerscope._measure.accuracy_checks import add_row_accuracy, plan_accuracy
 from layerscope._measure.latency import Measurement, measure
 from layerscope._measure.output_checks import check_conversion
 from layerscope._measure.trial_load import try_load_in_subprocess
+from layerscope._readers.samples import load_with_data
 from layerscope._records import NO_RUNTIME, Check, Model, ReportData, Run
 from layerscope._request import Loaded, Schedule, Source, Target
+from layerscope._request.data import DataOptions
 from layerscope._sessions.job import Job
 
 
 def measure_table(
-    sources: Sequence[Source], batches: Sequence[int], targets: Sequence[Target], schedule: Schedule
+    sources: Sequence[Source],
+    batches: Sequence[int],
+    targets: Sequence[Target],
+    schedule: Schedule,
+    data: DataOptions | None = None,
 ) -> ReportData:
     with scratch_folder() as folder:
-        table = _Table(folder, schedule)
+        table = _Table(folder, schedule, data)
         names = _distinct_names([source.model for source in sources])
         for source, name in zip(sources, names, strict=True):
             for batch in batches or [0]:
@@ -45,8 +53,9 @@ def _distinct_names(models: Sequence[object]) -> list[str | None]:
 class _Table:
     """The rows of the table, in order: a job, or the run that failed before it had one."""
 
-    def __init__(self, folder: Path, schedule: Schedule) -> None:
-        self._folder, self._schedule = folder, schedule
+    def __init__(self, folder: Path, schedule: Schedule, data: DataOptions | None) -> None:
+        self._folder, self._schedule, self._data = folder, schedule, data
+        self._evaluators: dict[int, Evaluator | None] = {}  # by the id of the job
         self._rows: list[Job | Run] = []
         self._loaded: list[tuple[Loaded, slice]] = []  # each with its rows
         self._errors: list[LayerscopeError] = []
@@ -54,8 +63,11 @@ class _Table:
     def add(self, source: Source, name: str | None, targets: Sequence[Target]) -> None:
         try:
             try_load_in_subprocess(source, self._schedule.timeout)
-            loaded = _readers.load(source, run=True)
+            loaded, dataset = load_with_data(source, self._data)
             loaded = replace(loaded, name=name or loaded.name)
+            planned, evaluator = plan_accuracy(
+                loaded, dataset, self._data, targets[0], self._folder, self._schedule.timeout
+            )
         except LayerscopeError as error:
             typed = source.model if isinstance(source.model, str | os.PathLike) else "model"
             for target in targets:
@@ -64,8 +76,10 @@ class _Table:
         self._loaded.append((loaded, slice(len(self._rows), len(self._rows) + len(targets))))
         for target in targets:
             chosen = replace(target, runtime=target.runtime or _runtimes.own_runtime(loaded))
+            chosen = replace(chosen, calibration=planned.calibration)
             try:
-                self._rows.append(_runtimes.prepare(loaded, chosen, self._folder))
+                self._rows.append(job := _runtimes.prepare(loaded, chosen, self._folder))
+                self._evaluators[id(job)] = evaluator
             except LayerscopeError as error:
                 self._fail(loaded.name, source, chosen, error)
 
@@ -101,4 +115,9 @@ class _Table:
             except LayerscopeError as error:
                 self._errors.append(error)
                 return replace(measured.run, error=str(error)), ()
-        return check_conversion(job, measured, self._folder)
+        run, checks = check_conversion(job, measured, self._folder)
+        try:
+            return add_row_accuracy(run, checks, job, self._evaluators[id(job)])
+        except LayerscopeError as error:
+            self._errors.append(error)
+            return replace(run, error=str(error)), checks

@@ -108,10 +108,17 @@ def _run(report: ReportData, run: Run) -> Record:
         **(_pick(model and model.totals, "params macs") if report.models else {}),
         **{f"{name}_us": time for name, time in asdict(run.latency_us).items()},
         "items_per_s": throughput(run),
+        **(_accuracy(run) if any(other.accuracy for other in report.runs) else {}),
         **_pick(run, "reported_total_us load_us first_run_us file_bytes peak_memory_bytes"),
         **_pick(run, "gpu_memory_bytes error"),
         "warnings": " ".join(run.warnings),
     }
+
+
+def _accuracy(run: Run) -> Record:
+    details = _pick(run.accuracy, "metric low high samples against")
+    value = run.accuracy and run.accuracy.value
+    return {"accuracy": value, **{f"accuracy_{name}": cell for name, cell in details.items()}}
 
 
 def _weight(weight: Weight) -> Record:

@@ -67,7 +67,9 @@ def _file_name(task: Task) -> str:
         if value is not None and value is not False and name != "timeout"
     }
     files = [task.model.rpartition(".py:")[0] + ".py", task.model.removeprefix("hf:")]
-    files += [str(options.get(name, "")) for name in ("checkpoint", "calibration", "runner")]
+    files += [
+        str(options.get(name, "")) for name in ("checkpoint", "calibration", "runner", "tokenizer")
+    ]
     parts = [task.command, task.model, parse_inputs(task.input), options, [*_stamps(files)]]
     digest = hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode())
     readable = re.sub(r"[^\w.]+", "-", task.model, flags=re.ASCII)[-60:].strip("-.")
@@ -97,6 +99,8 @@ def _list_external_data(path: Path) -> Sequence[Path]:
 
 def _plain(value: object) -> object:
     if isinstance(value, InputSpec):
+        if value.file:
+            return [value.name, value.file, [*_stamps([value.file])]]
         data = None if value.data is None else hashlib.sha256(make_array(value).tobytes())
         return [value.name, value.shape, value.dtype, data and data.hexdigest(), value.items]
     return dict(value) if isinstance(value, Mapping) else str(value)
