@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from layerscope._cli.output import progress_shown
+from layerscope._cli.progress import progress_shown
 
 
 def command(

@@ -98,7 +98,8 @@ def _make_rows(
         if run and run.error:
             row = _leave_out(row, "failed", run.error)
         elif run:
-            accuracy = meter and meter.accuracy(winner if key == winner.timing_key else twin)
+            scored = winner if key == winner.timing_key else twin
+            accuracy = meter.accuracy(scored) if meter else None
             runs.setdefault(key, replace(run, model=candidate.name, accuracy=accuracy))
             ratio = timer.ratio(store.original, candidate)
             row = replace(row, run=list(runs).index(key), ratio=ratio)

@@ -1,12 +1,12 @@
 """One whole run of the optimiser: export, search, report and write."""
 
-import tempfile
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from layerscope._base.child import Child
 from layerscope._base.errors import RunError
+from layerscope._base.files import scratch_folder
 from layerscope._convert.to_onnx import as_onnx
 from layerscope._measure.output_checks import check_outputs, reference_outputs
 from layerscope._measure.side_by_side import PROCESSES
@@ -41,12 +41,12 @@ def optimize_model(
     deadline = Deadline(options.time_limit)
     if data and options.int8:
         require_samples_to_split(data)
-    with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
-        model = as_onnx(loaded, Path(folder))
+    with scratch_folder() as folder:
+        model = as_onnx(loaded, folder)
         assert model.path
         seconds = schedule.timeout or _STEP_SECONDS + onnx_bytes(model.path) // _BYTES_A_SECOND
-        with closing(Child(seconds, Path(folder), ("onnx_ir", "onnxruntime"))) as child:
-            store = CandidateStore(options, target, Path(folder, output.name), child, deadline)
+        with closing(Child(seconds, folder, ("onnx_ir", "onnxruntime"))) as child:
+            store = CandidateStore(options, target, folder / output.name, child, deadline)
             store.add_original(replace(model, path=model.path.absolute()), data or calibration)
             check_patterns(
                 options.keep_float, replace(store.load(store.original), name=loaded.name)

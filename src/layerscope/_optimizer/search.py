@@ -76,7 +76,8 @@ def _apply_together(
     store: CandidateStore, base: CandidateFile, options: OptimizeOptions
 ) -> list[Step]:
     """Make one candidate with all steps that match and pass the checks, and return those steps."""
-    wanted = [*(step for step in options.required if isinstance(step, Replace)), *options.rewrites]
+    wanted: list[Step] = [step for step in options.required if isinstance(step, Replace)]
+    wanted += options.rewrites
     made = store.derive(base, wanted)
     matching = [step for step in wanted if made and step in made.steps[len(base.steps) :]]
     if made is None or made.passed:

@@ -236,7 +236,7 @@ class LayerWriter:
         if name in graph.initializers:
             name = f"{name}_{len(graph.initializers)}"
         tensor = ir.tensor(array, name=name)
-        value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
         graph.register_initializer(value)
         return value
 
