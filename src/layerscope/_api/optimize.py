@@ -8,6 +8,7 @@ from layerscope._api.sources import list_input_files
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike, check_output_file, protect_inputs
 from layerscope._measure.accuracy_checks import is_same_data
+from layerscope._measure.export_options import adapt_model
 from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._optimizer.options import OptimizeOptions
 from layerscope._optimizer.run import optimize_model
@@ -28,6 +29,8 @@ def optimize(
     device: str = "cpu",
     threads: int | None = None,
     fix_shapes: bool = False,
+    dynamic: bool = False,
+    outputs: str | Sequence[str] | None = None,
     only: str | Sequence[str] | None = None,
     apply: str | Sequence[str] | None = None,
     runtime_ops: bool = False,
@@ -54,11 +57,14 @@ def optimize(
 
     `report.candidates` lists all that was tried, the original first, which wins where nothing
     else does. `apply` names rewrites to make even where they are no faster here. Only `int8`,
-    `fp16` and `replace` change the outputs beyond rounding.
+    `fp16` and `replace` change the outputs beyond rounding. `outputs` cuts the model first, and
+    `dynamic` keeps the sizes of a PyTorch model free.
 
     With `int8` and `data`, the result is the fastest mix of int8 and float layers whose metric
     falls by at most `max_drop`. `report.layer_precisions` says which stayed in float, and why.
     """
+    if dynamic and fix_shapes:
+        raise LayerscopeError("--dynamic and --fix-shapes exclude each other. Choose one.")
     schedule = Schedule(warmup, runs, timeout)
     target = Target(_onnx_runtime(runtime), device, threads, runner, python, cores, chip)
     flags = OptimizeOptions.parse(
@@ -83,7 +89,9 @@ def optimize(
     if dataset and calibration and not is_same_data(data, calibration):
         ranges = samples.open_dataset(loaded, calibration)
     _refuse_overwriting(loaded, file, list_input_files(loaded, calibration, input, dataset))
-    return Report(**vars(optimize_model(loaded, file, flags, target, schedule, dataset, ranges)))
+    with adapt_model(loaded, "onnxruntime", outputs, dynamic) as adapted:
+        report = optimize_model(adapted.loaded, file, flags, target, schedule, dataset, ranges)
+    return Report(**vars(adapted.add_to(report)))
 
 
 def _onnx_runtime(runtime: str | None) -> str:

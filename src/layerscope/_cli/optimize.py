@@ -11,6 +11,8 @@ command = report_command(
     o.DEVICE,
     o.THREADS,
     switch("fix_shapes", "Pin dynamic dimensions to the input's."),
+    o.DYNAMIC,
+    o.OUTPUTS,
     option(
         "only",
         list[str],

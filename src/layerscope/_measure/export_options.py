@@ -1,6 +1,5 @@
 """`--outputs` and `--dynamic`, which change a model before `export` or `optimize` takes it."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ import numpy as np
 from layerscope import _readers, _runtimes
 from layerscope._base import units
 from layerscope._base.errors import LayerscopeError
+from layerscope._base.files import scratch_folder
 from layerscope._convert.cutting import cut_model
 from layerscope._convert.to_onnx import as_onnx
 from layerscope._measure.output_checks import check_outputs, open_reference
@@ -52,8 +52,7 @@ def adapt_model(
     if not (names or dynamic):
         yield AdaptedModel(loaded, notes)
         return
-    with tempfile.TemporaryDirectory(prefix="layerscope-") as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         model = as_onnx(loaded, folder, dynamic=dynamic)
         checks, warnings = ((), ()) if model is loaded else _check_export(loaded, model, folder)
         if dynamic:
