@@ -1,12 +1,14 @@
 """The public function `export`."""
 
+from collections.abc import Sequence
 from typing import Unpack
 
 from layerscope import _runtimes
 from layerscope._api.report import Report
 from layerscope._api.sources import list_input_files
 from layerscope._base.files import PathLike
-from layerscope._measure.export import check_export_path, export_model
+from layerscope._measure.export import check_convertible, check_export_path, export_model
+from layerscope._measure.export_options import adapt_model
 from layerscope._readers.samples import load_with_data
 from layerscope._request import ModelOptions, Source, Target
 from layerscope._request.data.options import Classes, Data, DataOptions, MetricChoice
@@ -18,6 +20,8 @@ def export(
     *,
     runtime: str,
     output: PathLike,
+    dynamic: bool = False,
+    outputs: str | Sequence[str] | None = None,
     int8: bool = False,
     fp16: bool = False,
     calibration: Data | None = None,
@@ -34,6 +38,7 @@ def export(
     A file that runs but gives other outputs is still written, with a failed check. One that can't
     be made or run raises, and `output` stays as it was. With `data`, the file's accuracy is in
     `report.runs[0]`, and its drop decides the check of a lossy file or of one with a `max_drop`.
+    `outputs` cuts the model first, and `dynamic` keeps the sizes of a PyTorch model free.
     """
     path = check_export_path(output, _runtimes.check_name(runtime))
     target = Target(
@@ -42,4 +47,7 @@ def export(
     samples = DataOptions.parse(data, metric, max_drop, classes)
     loaded, dataset = load_with_data(Source.of(model, input, options), samples)
     sources = list_input_files(loaded, calibration, input, dataset)
-    return Report(**vars(export_model(loaded, target, path, sources, dataset, samples)))
+    check_convertible(loaded, target, cut=bool(outputs))
+    with adapt_model(loaded, runtime, outputs, dynamic) as adapted:
+        report = export_model(adapted.loaded, target, path, sources, dataset, samples)
+    return Report(**vars(adapted.add_to(report)))

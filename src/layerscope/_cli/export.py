@@ -11,6 +11,8 @@ command = report_command(
     required(option("runtime", str, "NAME", f"One of {_RUNTIMES}.")),
     required(o.output("The file to write.")),
     *o.LOADING,
+    o.DYNAMIC,
+    o.OUTPUTS,
     *o.DATA,
     o.MAX_DROP,
     *o.LOWER_PRECISION,

@@ -52,7 +52,6 @@ def export_model(
     data: DataOptions | None = None,
 ) -> ReportData:
     """Write `path` and its companions, none of which may replace one of the `sources`."""
-    _check_convertible(loaded, target)
     paired = _runtimes.RUNTIMES[target.runtime].paired_suffix
     protect_inputs([path, path.with_suffix(".bin")] if paired else [path], sources, "-o")
     with scratch_folder() as folder:
@@ -99,12 +98,14 @@ def check_export_path(output: PathLike, runtime: str) -> Path:
     return path
 
 
-def _check_convertible(loaded: Loaded, target: Target) -> None:
-    """Refuse a model that is native already, unless its precision or its kind of file changes."""
+def check_convertible(loaded: Loaded, target: Target, cut: bool) -> None:
+    """Refuse a model that is native already, unless its outputs, precision or form change."""
     runtime = _runtimes.RUNTIMES[target.runtime]
     if runtime.export_refusal:
         raise LayerscopeError(runtime.export_refusal)
-    again = runtime.exports_native or (loaded.format == "onnx" and (target.int8 or target.fp16))
+    again = runtime.exports_native or (
+        loaded.format == "onnx" and (cut or target.int8 or target.fp16)
+    )
     if _runtimes.own_runtime(loaded) == target.runtime and not again:
         raise LayerscopeError(
             f"{loaded.name} is already {FORMATS[loaded.format].title}, so there is nothing to "
