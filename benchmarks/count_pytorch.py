@@ -22,7 +22,7 @@ ROWS = (  # model, batch, rounds, target
     ("resnet50", 1, 21, 0.5),
     ("vit_b_16", 1, 9, 0.5),
     ("resnet50", 16, 5, 0.05),
-    ("mobilenet_v3_large", 1, 41, 1.0),
+    ("mobilenet_v3_large", 1, 41, 0.7),
 )
 FIRST_CALL_ROUNDS = 5
 TOOLS = {

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple
 
 from layerscope._analysis.cost import total_bytes
 from layerscope._base.errors import LayerscopeError
@@ -104,7 +103,8 @@ def _add_layers(node: _Node, layers: list[Layer]) -> Layer:
     return layers[index]
 
 
-class _Sums(NamedTuple):
+@dataclass(slots=True)
+class _Sums:
     macs: int
     flops: int
     read: int | None
@@ -131,7 +131,7 @@ def _sums(parts: Sequence[Operator | Layer]) -> _Sums:
 
 def _layer(node: _Node, children: list[Layer]) -> Layer:
     own, module = node.own, node.module or Module(node.path, "")
-    main = max(own, key=_importance) if own else None
+    main = max(own, key=_importance) if len(own) > 1 else own[0] if own else None
     if main and children:  # such as a convolution whose weight comes from a parametrisation
         main = main if module.type and main.macs and main.kind == "convolution" else None
     total = own_total = _sums(own)
@@ -179,6 +179,10 @@ def _importance(op: Operator) -> tuple[int, bool, int]:
 
 def _output_bytes(node: _Node, shapes: Sequence[Shape | None]) -> int | None:
     """The size of the outputs shown, which for a layer called twice is not all that left it."""
+    if len(shapes) == len(node.outputs) == 1:  # the usual case, kept short
+        (tensor,) = node.outputs.values()
+        if tensor.shape == shapes[0]:
+            return total_bytes((tensor,))
     by_shape = {t.shape: t for t in (*node.inputs.values(), *reversed(node.outputs.values()))}
     shown = [by_shape[shape] for shape in shapes if shape in by_shape]
     return total_bytes(shown) if shapes and len(shown) == len(shapes) else None

@@ -1,4 +1,8 @@
-"""What a reader makes of a model: operators with resolved shapes. Never saved."""
+"""What a reader makes of a model: operators with resolved shapes. Never saved.
+
+Nothing changes a Tensor, an Op or a Module. They are not frozen only because a frozen dataclass
+takes several times as long to make, and a model has thousands.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -38,7 +42,7 @@ def main_precision(weights: Iterable[tuple[str | None, int]]) -> str:
     return max(+elements, key=elements.__getitem__, default="float32")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Tensor:
     """A value in a graph. `name` is unique in it; `shape` and `dtype` are None where unknown.
 
@@ -62,7 +66,7 @@ class Tensor:
         return self.stored_bytes or storage_bytes(self.elements, self.dtype)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Op:
     """One execution of an operator, or `repeat` equal ones (a loop's trips).
 
@@ -81,7 +85,7 @@ class Op:
     repeat: int = 1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Module:
     """What a reader knows of a layer beyond its operators.
 

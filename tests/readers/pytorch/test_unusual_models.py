@@ -238,3 +238,33 @@ def test_each_damaged_member_of_a_script_is_refused(tmp_path):
                 archive.writestr(member.filename, b"\x80\x02R." if member is cut else content)
         with pytest.raises(LayerscopeError, match="as TorchScript"):
             layerscope.summary(damaged, (1, 4))
+
+
+def _in_autocast(self, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return self.layers(x)
+
+
+@pytest.mark.parametrize("body", [lambda self, x: self.layers(x), _in_autocast])
+def test_common_layers_give_the_operators_of_a_real_run(body):
+    layers = nn.Sequential(
+        nn.Conv2d(4, 8, 3, stride=2, padding=(1, 0), groups=2),
+        nn.BatchNorm2d(8),
+        nn.Hardswish(inplace=True),
+        nn.Conv2d(8, 8, 3, padding="same", bias=False),
+        nn.BatchNorm2d(8, affine=False),
+        nn.SiLU(),
+        nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"),
+        nn.BatchNorm2d(8, track_running_stats=False),
+        nn.ReLU(inplace=True),
+        nn.Hardsigmoid(),
+    )
+    net = Net(body, layers=layers)
+    by_shapes = layerscope.summary(net, (2, 4, 9, 9)).models[0]
+    net.register_forward_hook(lambda *args: None)
+    assert by_shapes == layerscope.summary(net, (2, 4, 9, 9)).models[0]
+
+
+def test_a_batch_norm_of_another_width_is_refused():
+    with pytest.raises(LayerscopeError, match="should contain 4 elements"):
+        layerscope.summary(nn.BatchNorm2d(8), (1, 4, 2, 2))

@@ -28,6 +28,10 @@ try:
     _storage_id = torch._C._storage_address
     _forbid_writing = torch._C._set_throw_on_mutable_data_ptr
     _is_alias = torch._C._is_alias_of
+    _count_modes = torch._C._len_torch_dispatch_stack
+    _count_function_modes = torch._C._len_torch_function_stack
+    _is_autocast_on = torch._C._is_any_autocast_enabled
+    pop_mode, push_mode = torch._C._pop_torch_dispatch_stack, torch._C._push_on_torch_dispatch_stack
     _HigherOrderOperator = torch._ops.HigherOrderOperator
 except (ImportError, AttributeError) as error:
     raise LayerscopeError(
@@ -58,6 +62,13 @@ class OperatorMode(TorchDispatchMode):  # type: ignore[misc]
     def is_active(self) -> bool:
         """Return whether this thread's operators come to this mode."""
         return self in _get_current_dispatch_mode_stack()
+
+
+def is_plain_dispatch() -> bool:
+    """Return whether operators reach our mode unchanged: no autograd, autocast or other mode."""
+    return _count_modes() == 1 and not (
+        torch.is_grad_enabled() or _is_autocast_on() or _count_function_modes()
+    )
 
 
 class Storageless(torch.Tensor):  # type: ignore[misc]

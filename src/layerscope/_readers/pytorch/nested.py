@@ -1,10 +1,11 @@
 """Finds and replaces tensors in any nesting of lists, dicts, dataclasses and plain objects."""
 
 import copy
+import itertools
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import is_
+from operator import is_, not_
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -95,14 +96,15 @@ def snapshot_containers(values: Sequence[Any]) -> Callable[[], None]:
     arrays: list[tuple[Array, Array]] = []
     filled: dict[int, tuple[Any, Any]] = {}
     for _ in range(_RESTORED_DEPTH):
-        found = [
-            v if type(v) in _CONTAINERS else _user_attributes(v)
-            for v in values
-            if type(v) not in _ATOMS
-        ]
-        arrays += [(v, v.copy()) for v in values if type(v) is np.ndarray and _can_copy(v)]
-        empty += [container for container in found if not container and container is not None]
-        fresh = {id(c): (c, c.copy()) for c in found if c and id(c) not in filled}
+        values = list(
+            itertools.compress(values, map(not_, map(_ATOMS.__contains__, map(type, values))))
+        )
+        others = [v for v in values if type(v) not in _CONTAINERS]
+        found = [v for v in values if type(v) in _CONTAINERS] if others else [*values]
+        found += [state for state in map(_user_attributes, others) if state is not None]
+        arrays += [(v, v.copy()) for v in others if type(v) is np.ndarray and _can_copy(v)]
+        empty += itertools.filterfalse(None, found)
+        fresh = {id(c): (c, c.copy()) for c in filter(None, found) if id(c) not in filled}
         filled |= fresh
         values = [
             member

@@ -35,6 +35,7 @@ class _OperatorInfo(NamedTuple):
 
 
 _operator_infos: dict[Operator, _OperatorInfo] = {}
+_first_result_infos: dict[Operator, _OperatorInfo] = {}
 
 
 def _inspect_operator(operator: Operator) -> _OperatorInfo:
@@ -64,9 +65,7 @@ class Recorder(internals.OperatorMode):
         self.ops: list[Op] = []
         self.error: Exception | None = None  # the last that an operator raised
         self.failed_operands: Sequence[Tensor] = ()
-        self.unowned_leaves: list[
-            torch.Tensor
-        ] = []  # tensors that take a gradient and that no layer holds
+        self.unowned_leaves: list[torch.Tensor] = []  # no layer holds them, and they take gradients
         self._records: dict[int, tuple[weakref.ref[torch.Tensor], Tensor]] = {}
         self._made: set[str] = set()
         self._by_storage: dict[int, Tensor] = {}  # in a real run, the last record of each
@@ -109,7 +108,8 @@ class Recorder(internals.OperatorMode):
             shape, _, dtype = tensor.known_layout
         else:
             shape, dtype = internals.shape(tensor), tensor.dtype
-            stored_bytes = internals.sparse_bytes(tensor)
+            if tensor.layout is not torch.strided:
+                stored_bytes = internals.sparse_bytes(tensor)
         record = Tensor(name, shape, dtype_name(dtype), role, base, stored_bytes)
         if not self.shapes and role == "activation":
             self._by_storage[internals.storage_id(tensor)] = record
@@ -149,6 +149,28 @@ class Recorder(internals.OperatorMode):
             return None
         if schema.name == "aten.empty" and args[0] == [0]:  # a placeholder, one for each BatchNorm
             return operator(*args, **kwargs)
+        return self._run_and_record(operator, info, args, kwargs)
+
+    def record_directly(self, operator: Operator, args: Sequence[object]) -> object:
+        """Record a call that skips the dispatcher. Only the operator's first result is made."""
+        if (info := _first_result_infos.get(operator)) is None:
+            info = _inspect_operator(operator)
+            info = info._replace(schema=info.schema._replace(aliases=info.schema.aliases[:1]))
+            _first_result_infos[operator] = info
+        internals.pop_mode(None)
+        try:
+            return self._run_and_record(operator, info, args, {})
+        finally:
+            internals.push_mode(self)
+
+    def _run_and_record(
+        self,
+        operator: Operator,
+        info: _OperatorInfo,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> object:
+        schema = info.schema
         call = Invocation(schema, args, kwargs)
         operands = flat_tensors((*args, *kwargs.values()) if kwargs else args)
         inputs = [self.record_of(tensor) for tensor in operands]
@@ -204,7 +226,7 @@ class Recorder(internals.OperatorMode):
                 f"The model ran more than {MAX_OPERATORS:,} operators. Use a shorter input."
             )
         schema = call.schema
-        call.results = flat_tensors((result,))
+        call.results = (result,) if type(result) is ShapeOnlyTensor else flat_tensors((result,))
         try:
             kind, attrs = info.rule(call) if info.rule else _UNKNOWN
         except (RuntimeError, TypeError, ValueError, LookupError):  # such as a ragged operand
@@ -219,6 +241,9 @@ class Recorder(internals.OperatorMode):
 
     def _outputs(self, call: Invocation, result: Any, name: str) -> tuple[Tensor, ...]:
         aliases = call.schema.aliases
+        if aliases == (None,) and type(result) is ShapeOnlyTensor:  # the usual case, kept short
+            self._made.add(name)
+            return (self.declare(result, name, "activation"),)
         outputs: list[Tensor] = []
         for index, value in enumerate(result if len(aliases) > 1 else (result,)):
             alias = aliases[index] if aliases else None

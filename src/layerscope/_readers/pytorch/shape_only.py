@@ -153,9 +153,13 @@ class ShapeExecutor:
         if schema.name == "aten.index":
             call = Invocation(schema, (call[0], self._masks_to_indices(call[0], call[1])), {})
         layouts = self._layouts(operator, call)
+        if type(layouts) is tuple and len(schema.aliases) == 1:  # only the first result is wanted
+            layouts = layouts[0]
         device = call.kwargs.get("device") or _result_device(operands)
         if not schema.written:
             return _make_tensors(layouts, _CPU if device.type == "meta" else device)
+        if schema.aliases == schema.written == ("self",) and type(call.args[0]) is ShapeOnlyTensor:
+            return self._update_layout(call.args[0], layouts)  # an in-place activation or sum
         for tensor in flat_tensors([call[name] for name in schema.written]):
             self._mark_stale(tensor)
         results = [

@@ -6,6 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -113,7 +114,7 @@ def reseed() -> None:
 def _snapshot_attributes(modules: Sequence[nn.Module]) -> Callable[[], None]:
     saved = [(module, type(module), vars(module).copy()) for module in modules]
     restore_members = nested.snapshot_containers(
-        [value for *_, state in saved for value in state.values()]
+        list(chain.from_iterable(state.values() for _, _, state in saved))
     )
     scripted = [
         (module, script_attributes(module))

@@ -24,6 +24,7 @@ from layerscope._readers.pytorch.calls import ModelCall
 from layerscope._readers.pytorch.failures import ForwardError, forward_error
 from layerscope._readers.pytorch.recorder import UNOWNED_PREFIX, Recorder, drop_unused_outputs
 from layerscope._readers.pytorch.scopes import NamedModule, Scopes, list_modules, track_calls
+from layerscope._readers.pytorch.shortcuts import shortcut_forward
 from layerscope._readers.pytorch.state import preserve_gradients, preserve_state, reseed
 from layerscope._records import Backward, Graph, Op, Shape, Tensor, Weight
 from layerscope._request import Loaded
@@ -136,7 +137,10 @@ class Tracer:
 
     def _track_layers(self, layers: Sequence[NamedModule]) -> None:
         for layer in layers:
-            track_calls(self.scopes, layer, programs.traceable_forward(layer, self.scopes))
+            forward = shortcut_forward(layer.module, self.recorder) if self.shape_only else None
+            track_calls(
+                self.scopes, layer, forward or programs.traceable_forward(layer, self.scopes)
+            )
 
     def _initialize_lazy_layers(self, call: ModelCall) -> None:
         """Call the model once, so that creating lazy weights is not counted as its work."""

@@ -78,6 +78,8 @@ def _is_quantization_parameter(weight: ModuleTensor, layers: Sequence[NamedModul
 def _unregistered_tensors(layers: Sequence[NamedModule]) -> Iterator[ModuleTensor]:
     """Yield the weights that `parameters()` leaves out."""
     for path, _, module in layers:
+        if type(module).__module__.startswith("torch.nn.modules."):
+            continue  # torch's plain layers have none, and looking takes time
         for name, tensor in internals.unregistered_weights(module):
             owner = internals.packed_owner(path)
             yield ModuleTensor(f"{owner}.{name}" if owner else name, owner, tensor, False)
