@@ -42,8 +42,11 @@ function revealInGraph(state) {
   const { first } = chosenPaths(state);
   const shared = first[0]?.findLast((group, depth) => first.every((path) => path[depth] === group));
   state.group = shared ?? state.group;
-  state.mustScrollGraph = true;
+  state.mustScrollGraph ||= first.length > 0;
 }
+
+/** A node holds only the figures in which it differs from its row. */
+const withRow = (node, row = {}) => Object.create(row, Object.getOwnPropertyDescriptors(node));
 
 function nodeColours(nodes, key) {
   const { order, show: text } = COLOURINGS[key] ?? {};
@@ -110,7 +113,7 @@ function nodeButton(state, node, marks, style) {
 
 function drawGraph(state) {
   const { tree } = state, { groups, layouts } = tree.graph, group = groups[state.group];
-  const layout = layouts[group.layout], nodes = group.nodes.map((node) => ({ ...tree.rows[node.row], ...node }));
+  const layout = layouts[group.layout], nodes = group.nodes.map((node) => withRow(node, tree.rows[node.row]));
   const at = ([column, row]) =>
     ({ x: GRAPH_MARGIN + NODE.width / 2 + column * GRID.x, y: GRAPH_MARGIN + NODE.height / 2 + row * GRID.y });
   const centres = layout[0].map(at), edges = drawEdges(group, layout, nodes, at);
@@ -121,14 +124,14 @@ function drawGraph(state) {
     `left:${centres[index].x - NODE.width / 2}px;top:${centres[index].y - NODE.height / 2}px;--fill:${fills[index]}`));
   const fusions = drawFusions(nodes, centres, edges.joins);
   const holder = $("#graph .picture"), frame = holder.parentElement;
-  const fit = Math.min(1, (state.isPrinting ? state.width : frame.clientWidth - 16) / width);
+  const fit = Math.min(1, state.graphWidth / width);
   const zoom = state.isPrinting ? Math.min(fit, 0.7) : Math.max(fit, 0.7) * state.graphZoom;
   Object.assign(holder.style, { width: `${width}px`, height: `${height}px`, zoom });
   const current = buttons.find((node) => node.matches(".chosen, .holding"));
   replacePicture(holder, [svg("svg", { width, height, "aria-hidden": true }, [...fusions, ...edges.lines]), ...buttons], current);
   if (state.mustScrollGraph && centres.length) {
     const { x, y } = centres[Math.max(0, buttons.indexOf(current))];
-    frame.scrollTo(x * zoom - frame.clientWidth / 2, y * zoom - frame.clientHeight / 2);
+    requestAnimationFrame(() => frame.scrollTo(x * zoom - frame.clientWidth / 2, y * zoom - frame.clientHeight / 2));
   }
   state.mustScrollGraph = false;
   if (fusions.length) notes.push(html("span", {}, [html("i", { class: "fused" }), "one fused kernel"]));

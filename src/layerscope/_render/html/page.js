@@ -2,7 +2,7 @@
 
 const DATA = JSON.parse($("#data").textContent);
 const PRINT_WIDTH = 680; // an A4 or Letter page, less its margins
-const state = { isPrinting: false, graphZoom: 1 };
+const state = { isPrinting: false, graphZoom: 1, tableTop: 0 };
 
 /** Chooses rows in all the views. Each view but `origin` moves to show them. */
 function choose(rows, origin, finding = null) {
@@ -20,6 +20,7 @@ function choose(rows, origin, finding = null) {
 
 function drawViews() {
   state.width = state.isPrinting ? PRINT_WIDTH : $("#icicle .picture").clientWidth;
+  state.graphWidth = state.isPrinting ? PRINT_WIDTH : $("#graph .scroll").clientWidth - 16;
   drawIcicle(state);
   if (state.tree.graph) drawGraph(state);
   drawTable(state);
@@ -27,15 +28,15 @@ function drawViews() {
 
 function showTree(index) {
   const tree = linkTree(DATA.trees[index]), perDepth = [];
-  for (const { depth } of tree.rows) perDepth[depth] = (perDepth[depth] ?? 0) + 1;
+  for (const depth of tree.columns.depth) perDepth[depth] = (perDepth[depth] ?? 0) + 1;
   let open = 1, listed = perDepth[0] + perDepth[1];
   while ((listed += perDepth[open + 1]) <= MAX_WHOLE_TABLE) open += 1;
   const metrics = Object.keys(METRICS).filter((metric) => tree.top[metric]);
   const colourings = Object.keys(COLOURINGS).filter((key) => key in tree.columns);
   Object.assign(state, {
     index, tree, metrics, metric: metrics[0] ?? "time", columns: usedColumns(tree),
-    group: 0, colouring: colourings.includes("error") ? "error" : colourings[0],
-    collapsed: new Set(tree.rows.filter((row) => row.depth >= open && row.children.length)),
+    group: 0, mustScrollGraph: true, colouring: colourings.includes("error") ? "error" : colourings[0],
+    collapsed: new Set(tree.rows.filter((row) => row.children.length && row.depth >= open)),
     sort: null, query: ($("#search").value = ""), cursor: null,
   });
   drawSwitch($("#metrics"), metrics.map((key) => [key, METRICS[key].title]), (metric) => {
@@ -115,5 +116,5 @@ addEventListener("beforeprint", () => setPrinting(true));
 addEventListener("afterprint", () => setPrinting(false));
 matchMedia("print").addEventListener("change", ({ matches }) => setPrinting(matches));
 document.querySelectorAll("table.sortable").forEach(makeSortable);
-if (DATA.trees.length) connectViews();
 drawCharts();
+if (DATA.trees.length) connectViews();

@@ -1,7 +1,7 @@
 // Draws the layer table. A long table holds only the rows in view, so its size costs nothing.
 // The table is one tab stop, and the arrow keys move a cursor in it, so no redraw loses focus.
 
-const ROW_HEIGHT = 28, ROWS_IN_VIEW = 60, MAX_WHOLE_TABLE = 150;
+const ROW_HEIGHT = 28, DRAWN_ROWS = 40, SPARE_ROWS = 10, MAX_WHOLE_TABLE = 150;
 const COLUMNS = [
   { key: "label", title: "Layer" },
   { key: "time", title: "Time", show: show.duration, adds: true },
@@ -21,11 +21,9 @@ const COLUMNS = [
   { key: "unit", title: "Unit", ifVaried: true },
 ];
 
-function usedColumns({ rows }) {
-  return COLUMNS.filter(({ key, ifVaried }) => {
-    const first = rows.find((row) => row[key]);
-    return first && (!ifVaried || rows.some((row) => row[key] && row[key] !== first[key]));
-  });
+function usedColumns({ columns }) {
+  const isVaried = (cells) => new Set(cells).add(0).size > 2;
+  return COLUMNS.filter(({ key, ifVaried }) => key in columns && (!ifVaried || isVaried(columns[key])));
 }
 
 /** A ranking holds only rows that don't contain each other, so that their shares add up. */
@@ -56,13 +54,14 @@ function listRows({ tree, sort, query, collapsed, isPrinting }) {
 /** Opens the blocks around the chosen rows, and drops a search or a ranking that hides them. */
 function revealInTable(state) {
   const { choice } = state, isChosen = (row) => choice.rows.has(row);
+  if (!choice.rows.size) return;
   for (const row of choice.around) state.collapsed.delete(row);
-  if (choice.rows.size && listRows(state).filter(isChosen).length < choice.rows.size) {
+  if (listRows(state).filter(isChosen).length < choice.rows.size) {
     state.query = $("#search").value = "";
     if (!listRows(state).some(isChosen)) state.sort = null;
   }
   state.cursor = listRows(state).find(isChosen) ?? state.cursor;
-  state.mustScrollTable = choice.rows.size > 0;
+  state.mustScrollTable = true;
 }
 
 function drawTable(state) {
@@ -85,13 +84,13 @@ function drawTable(state) {
 }
 
 function scrollTable(state, top) {
-  $("#layers .scroll").scrollTop = top;
+  $("#layers .scroll").scrollTop = state.tableTop = top;
   drawRows(state);
 }
 
 /** Changes what the table lists, and shows its first row. */
 function relist(state, changes) {
-  Object.assign(state, changes, { cursor: null });
+  Object.assign(state, changes, { cursor: null, tableTop: 0 });
   $("#layers .scroll").scrollTop = 0;
   drawTable(state);
 }
@@ -108,9 +107,9 @@ function headings(state, column) {
 
 function drawRows(state) {
   const { listed } = state, isWhole = state.isPrinting || listed.length <= MAX_WHOLE_TABLE;
-  const inView = isWhole ? 0 : Math.floor($("#layers .scroll").scrollTop / ROW_HEIGHT);
-  const start = Math.max(0, Math.min(inView - ROWS_IN_VIEW / 3, listed.length - ROWS_IN_VIEW));
-  const drawn = isWhole ? listed : listed.slice(start, start + ROWS_IN_VIEW), body = html("tbody");
+  const inView = Math.floor(state.tableTop / ROW_HEIGHT);
+  const start = Math.max(0, Math.min(inView - SPARE_ROWS, listed.length - DRAWN_ROWS));
+  const drawn = isWhole ? listed : listed.slice(start, start + DRAWN_ROWS), body = html("tbody");
   const spacer = (rows) => rows && body.append(
     html("tr", { class: "spacer", "aria-hidden": true }, [html("td", { style: `height:${rows * ROW_HEIGHT}px` })]));
   spacer(start);
@@ -183,7 +182,10 @@ function connectTable(state) {
   $("#expand").addEventListener("click", () => collapseFrom(Infinity));
   $("#collapse").addEventListener("click", () => collapseFrom(state.tree.layered ? 1 : 0));
   $("#search").addEventListener("input", ({ target }) => relist(state, { query: target.value.trim().toLowerCase() }));
-  $("#layers .scroll").addEventListener("scroll", () => state.listed.length > MAX_WHOLE_TABLE && drawRows(state));
+  $("#layers .scroll").addEventListener("scroll", ({ target }) => {
+    state.tableTop = target.scrollTop;
+    if (state.listed.length > MAX_WHOLE_TABLE) drawRows(state);
+  });
   $("#layers table").addEventListener("click", (event) => onTableClick(state, event));
   $("#layers table").addEventListener("keydown", (event) => onTableKey(state, event));
 }

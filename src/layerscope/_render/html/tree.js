@@ -2,10 +2,13 @@
 
 /** Turns columns into rows, and links them into a tree under one `top` row that sums them all. */
 function linkTree(data) {
-  const columns = Object.entries(data.columns), roots = [], open = [];
+  function Row(index, parent) { this.index = index; this.parent = parent; this.children = []; }
+  for (const [key, cells] of Object.entries(data.columns)) { // copying the cells would take longer
+    Object.defineProperty(Row.prototype, key, { get() { return cells[this.index]; } });
+  }
+  const roots = [], open = [];
   const rows = data.columns.depth.map((depth, index) => {
-    const row = { index, parent: open[depth - 1], children: [] };
-    for (const [key, cells] of columns) row[key] = cells[index];
+    const row = new Row(index, open[depth - 1]);
     (row.parent?.children ?? roots).push(row);
     return (open[depth] = row);
   });
