@@ -8,10 +8,12 @@ import layerscope
 from layerscope import Report
 from layerscope._onnx.demo_network import demo_network
 from layerscope._records import (
+    Accuracy,
     Candidate,
     Change,
     Check,
     Comparison,
+    Generation,
     Latency,
     Model,
     Ratio,
@@ -65,3 +67,18 @@ def swept():
             timed(name, 1003 - n, warnings=(f"Warning {n}.",)) for n, name in enumerate(names)
         ),
     )
+
+
+def scored():
+    """Three runs with accuracies. "middle" is slower and less accurate than "small"."""
+    rows = (("large", 900, 0.98), ("middle", 500, 0.9), ("small", 200, 0.95))
+    runs = [
+        timed(name, us, accuracy=Accuracy("top1", value, value - 0.01, value + 0.01, 500, "labels"))
+        for name, us, value in rows
+    ]
+    return Report("bench", runs=tuple(runs))
+
+
+def generating():
+    rows = (Generation(128, 32, 50_000, 40.0), Generation(1024, 32, 400_000, 25.0))
+    return Report("bench", runs=tuple(Run("lm", "torch", generation=row) for row in rows))

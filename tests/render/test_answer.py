@@ -62,3 +62,17 @@ def test_a_table_of_runs_names_the_fastest_and_the_slowest():
     line = first_line(reports.swept())
     assert "net7.onnx has the lowest latency, 996 µs" in line
     assert "net0.onnx has the highest, 1.00 ms" in line
+
+
+def test_accuracy_is_part_of_the_answer():
+    assert first_line(reports.scored()).endswith("top1 is 90.0% to 98.0%, and 95.0% for small.")
+    large, _, small = reports.scored().runs
+    line = first_line(replace(reports.optimised("calibrate"), runs=(large, small)))
+    assert "top1 is 95.0% (94.0% to 96.0%) on 500 samples, against 98.0% before" in line
+
+
+def test_a_language_model_is_answered_in_tokens():
+    assert first_line(reports.generating()) == (
+        "lm on torch generates up to 40 tokens a second. After a prompt of 128 tokens, the first "
+        "token takes 50.0 ms."
+    )

@@ -12,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import layerscope
 from layerscope._records import Finding, Kernel, Latency, Run
+from layerscope._records.verdicts import LayerError
 from tests.models import products
 from tests.render import reports
 
@@ -215,6 +216,31 @@ def test_a_sweep_has_short_names_sorts_and_labels_every_dot(opened):
         expect(page.locator("details.warning summary")).to_have_text("8 warnings")
         assert page.locator("#scatter text.strong").count() == page.locator("circle").count() == 8
         assert all(f"net{n}.onnx" in page.text_content("#scatter") for n in range(8))
+
+
+def test_the_best_choices_are_marked_and_tokens_are_plotted(opened):
+    scored = reports.scored()
+    with opened(replace(scored, runs=scored.runs + reports.generating().runs)) as page:
+        dots = page.locator("#accuracy circle").evaluate_all(
+            "all => all.map(c => c.matches('.best'))"
+        )
+        assert dots == [True, False, True]
+        short, long = (dot.bounding_box() for dot in page.locator("#generation circle").all())
+        assert short["x"] < long["x"] and short["y"] < long["y"]
+
+
+def test_the_chart_of_errors_leads_to_the_layer(opened, tmp_path):
+    model = layerscope.summary(products(tmp_path / "m.onnx", ["a", "b", "c"])).models[0]
+    errors = (LayerError("a", 0, 0), LayerError("b", 0.2, 0.2), LayerError("c", None, None))
+    report = reports.compared()
+    report = replace(
+        report, models=(model,), comparison=replace(report.comparison, layer_errors=errors)
+    )
+    with opened(report) as page:
+        expect(page.locator("#errors text.strong")).to_have_text("b")
+        page.click("#errors rect")
+        assert chosen_rows(page) == ["b"]
+        expect(page.locator(".node.chosen")).to_contain_text("20%")
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

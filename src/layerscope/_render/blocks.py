@@ -69,7 +69,7 @@ class Table:
 
     @property
     def sortable(self) -> bool:
-        return all(column.values or not column.number for column in self.columns)
+        return any(column.values for column in self.columns)
 
     @classmethod
     def of(

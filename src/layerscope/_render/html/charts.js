@@ -78,11 +78,11 @@ function drawScatter(holder, width, { data: { x: across, y: up, points, line } }
     scatterAxis(axis, line === "diagonal" ? [...xs, ...ys] : values));
   const frame = plot(holder, width, points.length > 12 ? 460 : CHART_HEIGHT + 20, xAxis, yAxis), { root, x, y } = frame;
   const series = [...new Set(points.map((point) => point.series))];
-  const colour = (point) => (series.length > 1 ? listedColour(point.series, series) : ["", "var(--c0)"]);
+  const colour = (point) => (series.length > 1 ? listedColour(point.series, series) : [point.series, "var(--c0)"]);
   const lines = {
     diagonal: [[xAxis.scale.low, xAxis.scale.high].map((end) => ({ x: end, y: end }))],
-    best: [points.filter((point) => point.best)],
-    series: [...Map.groupBy(points, (point) => point.series).values()],
+    best: Map.groupBy(points.filter((point) => point.best), (point) => point.series).values(),
+    series: Map.groupBy(points, (point) => point.series).values(),
   }[line] ?? [];
   for (const joined of lines) {
     const corners = joined.toSorted((a, b) => a.x - b.x).map((point) => `${x(point.x)},${y(point.y)}`);
@@ -93,7 +93,7 @@ function drawScatter(holder, width, { data: { x: across, y: up, points, line } }
     const { cx, cy, interval, best } = dot;
     if (interval) root.append(svg("line", { x1: cx, x2: cx, y1: y(interval[0]), y2: y(interval[1]), class: "interval" }));
     root.append(withTip(svg("circle", { cx, cy, r: 5.5, fill: colour(dot)[1], class: best ? "best" : "" }),
-      `${dot.name}\n${across.title}: ${xAxis.show(dot.x)}\n${up.title}: ${yAxis.show(dot.y)}`));
+      `${dot.name || dot.series}\n${across.title}: ${xAxis.show(dot.x)}\n${up.title}: ${yAxis.show(dot.y)}`));
   }
   const numbered = labelDots(frame, dots.filter((dot) => dot.name).sort((a, b) => b.best - a.best));
   holder.append(legend(points.map(colour), ...numbered.map((text) => html("span", {}, [text]))));
@@ -115,7 +115,7 @@ function drawErrors(holder, width, { data: layers }) {
   if (most > FLOOR) label(x(worst + 1), y(most) - 6, worst < layers.length / 2 ? "start" : "end", name, "strong");
   const layerAt = (event) => layers[Math.max(0, Math.min(layers.length - 1, Math.floor(shareAt(event) * layers.length)))];
   withTip(root, (event) => {
-    const [path, ...figures] = layerAt(event), [own, accumulated] = figures.map((error) => (error === null ? "not known" : show.error(error)));
+    const [path, ...figures] = layerAt(event), [own, accumulated] = figures.map((error) => (error === null ? "NaN" : show.error(error)));
     return `${path}\nOwn error: ${own}\nAccumulated error: ${accumulated}`;
   }).addEventListener("click", (event) => chooseLayer(layerAt(event)[0]));
   holder.append(legend([["own error: the layer gets the right input", "var(--hot)"]],

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from layerscope._records import Kernel, ReportData, Run, describe_run, kernel_title
+from layerscope._records import Kernel, ReportData, Run, describe_run, kernel_title, run_title
 from layerscope._render.blocks import printable
 from layerscope._render.document import detailed_model
+from layerscope._render.sections.best import find_best_trade_offs
 from layerscope._render.sections.candidates import chosen_candidate
 from layerscope._render.sections.runs import short_titles
 
@@ -42,7 +43,8 @@ _LATENCY, _MACS = _Axis("Latency", "duration"), _Axis("MACs", "count")
 
 def result_charts(report: ReportData) -> list[Chart]:
     """Return the charts that answer the command's question."""
-    return [*_cost_chart(report)]
+    makers = (_accuracy_chart, _error_chart, _generation_chart, _cost_chart)
+    return [chart for make in makers for chart in make(report)]
 
 
 def detail_charts(report: ReportData) -> list[Chart]:
@@ -60,6 +62,57 @@ def _scatter(
     across = x.title if x is _MACS else x.title.lower()
     if dots:
         yield Chart(name, "scatter", f"{y.title} against {across}", hint, data)
+
+
+def _accuracy_chart(report: ReportData) -> Iterator[Chart]:
+    names = dict(enumerate(short_titles(report.runs)))
+    for row in report.candidates[::-1]:  # equal candidates share a run, which the first one names
+        if row.run is not None:
+            names[row.run] = row.name
+    if (chosen := chosen_candidate(report)) and chosen.run is not None:
+        names[chosen.run] += " (chosen)"
+    best = {id(run) for run in find_best_trade_offs(report.runs)}
+    dots = [
+        _Dot(
+            names[index],
+            run.total_us,
+            accuracy.value,
+            f"{accuracy.metric} against the {accuracy.against}, {accuracy.samples:,} samples",
+            id(run) in best,
+            (accuracy.low, accuracy.high),
+        )
+        for index, run in enumerate(report.runs)
+        if (accuracy := run.accuracy) and run.total_us
+    ]
+    hint = (
+        "Higher and further left is better. A dot with a dark ring is a best choice: no other is "
+        "both faster and more accurate. The vertical lines are 95% intervals."
+    )
+    if len(dots) > 1:
+        yield from _scatter("accuracy", hint, _LATENCY, _Axis("Accuracy", "percent"), dots, "best")
+
+
+def _error_chart(report: ReportData) -> Iterator[Chart]:
+    rows = report.comparison.layer_errors if report.comparison else ()
+    data = [(printable(row.path or "(model)"), row.own, row.accumulated) for row in rows]
+    hint = (
+        "A tall bar is a layer that adds an error by itself. The line ends where the values become "
+        "NaN. Choose a bar to find its layer in the views below."
+    )
+    if data:
+        yield Chart("errors", "errors", "Error along the layers", hint, data)
+
+
+def _generation_chart(report: ReportData) -> Iterator[Chart]:
+    dots = [
+        _Dot("", generation.prompt_tokens, generation.tokens_per_s, run_title(run))
+        for run in report.runs
+        if (generation := run.generation) and generation.tokens_per_s and generation.new_tokens
+    ]
+    hint = "Each new token reads the cache of all earlier ones, so a long context is slower."
+    x, y = _Axis("Context in tokens", "count"), _Axis("Tokens a second", "rate")
+    if len({dot.x for dot in dots}) > 1:
+        yield from _scatter("generation", hint, x, y, dots, "series")
 
 
 def _cost_chart(report: ReportData) -> Iterator[Chart]:

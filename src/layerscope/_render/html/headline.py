@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from layerscope._analysis.rollup import by_kind
 from layerscope._base import units
-from layerscope._records import Comparison, Model, ReportData, Run, describe_run
+from layerscope._records import Comparison, Model, ReportData, Run, describe_run, format_share
 from layerscope._render.document import detailed_model
+from layerscope._render.sections.candidates import chosen_candidate, run_of
 from layerscope._render.sections.speed import Speed, format_factor
 
 
@@ -28,7 +29,10 @@ def page_title(report: ReportData) -> str:
 def headline_figures(report: ReportData) -> list[Figure]:
     if report.comparison:
         is_unchanged = report.candidates and report.candidates[0].chosen
-        return [] if is_unchanged else list(_comparison_figures(report.comparison))
+        chosen = chosen_candidate(report)
+        after = run_of(report, chosen) if chosen else report.runs[-1] if report.runs else None
+        figures = [*_comparison_figures(report.comparison), *_accuracy_figure(after)]
+        return [] if is_unchanged else figures
     model = detailed_model(report) or (report.models[0] if len(report.models) == 1 else None)
     runs = [run for run in report.runs if run.kernels or run.op_totals] or report.runs
     figures = list(_run_figures(runs[0])) if len(runs) == 1 else []
@@ -50,10 +54,22 @@ def _run_figures(run: Run) -> Iterator[Figure]:
     elif run.kernel_sum_us is not None:
         part = "a part of the model" if run.partial else describe_run(run)
         yield Figure("Kernel sum", units.duration(run.kernel_sum_us), part)
+    yield from _accuracy_figure(run)
+    if (generation := run.generation) and generation.tokens_per_s:
+        prompt = f"after {units.plural(generation.prompt_tokens, 'token')}"
+        yield Figure("Tokens a second", units.rate(generation.tokens_per_s), prompt)
     kinds = by_kind(run)
     if not run.partial and (total := sum(kind.time_us or 0 for kind in kinds)):
         share = units.percent((kinds[0].time_us or 0) / total)
         yield Figure("Largest share of time", share, kinds[0].name)
+
+
+def _accuracy_figure(run: Run | None) -> Iterator[Figure]:
+    if run and (accuracy := run.accuracy):
+        label = "Accuracy" if accuracy.against == "labels" else "Agreement with the original"
+        interval = f"{format_share(accuracy.low)} to {format_share(accuracy.high)}"
+        detail = f"{accuracy.metric}, {interval}, {units.plural(accuracy.samples, 'sample')}"
+        yield Figure(label, format_share(accuracy.value), detail)
 
 
 def _comparison_figures(comparison: Comparison) -> Iterator[Figure]:

@@ -57,7 +57,8 @@ def _model_tree(report: ReportData, model: Model, run: Run | None) -> Tree:
 
 
 def _layer_errors(report: ReportData) -> dict[str, float]:
-    return {}
+    rows = report.comparison.layer_errors if report.comparison else ()
+    return {row.path: row.own for row in rows if row.own is not None}
 
 
 def _tree(

@@ -12,6 +12,7 @@ from layerscope._records import (
     Run,
     describe_accuracy,
     describe_run,
+    format_share,
     run_title,
 )
 from layerscope._render.blocks import Message
@@ -56,11 +57,13 @@ def _result(report: ReportData) -> Iterator[str]:
     models = [model for model in report.models if not model.error]
     if chosen := chosen_candidate(report):
         yield from _optimised(report, chosen)
-    elif report.comparison:
-        yield from _compared(report, report.comparison)
     elif report.output:
         yield f"{report.output} was written"
-        yield _output_check(report)
+        yield _quality(report)
+    elif report.comparison:
+        yield from _compared(report, report.comparison)
+    elif generating := [run for run in runs if run.generation]:
+        yield _generated(generating)
     elif len(timed) > 1:
         yield from _ranked_runs(timed)
     elif runs:
@@ -81,23 +84,39 @@ def _optimised(report: ReportData, chosen: Candidate) -> Iterator[str]:
         )
         return
     speed = Speed.of(report.comparison) if report.comparison else Speed(None, None, chosen.ratio)
-    effect = _effect_clause(chosen, run_of(report, chosen))
+    effect = _effect_clause(report, chosen)
     yield f"The optimised model {_speed_clause(speed, 'the original')}{effect}"
     steps = chosen.steps[:MAX_LISTED_STEPS]
     more = len(chosen.steps) - len(steps)
-    if steps:
+    layers = report.layer_precisions
+    if quantised := [layer for layer in layers if layer.reason is None]:
+        precisions = " or ".join(sorted({layer.precision for layer in quantised}))
+        yield f"{len(quantised)} of its {len(layers)} layers with weights are {precisions}"
+    elif steps:
         yield f"Changes: {', '.join(steps)}" + f" and {more} more" * (more > 0)
 
 
-def _effect_clause(chosen: Candidate, run: Run | None) -> str:
+def _effect_clause(report: ReportData, chosen: Candidate) -> str:
     if chosen.effect == "retrain":
         return ", but it computes something else and needs retraining"
     if chosen.effect in ("exact", "rounding"):
-        return ", with the same outputs"
-    if run and run.accuracy:
-        return f", and its {describe_accuracy(run.accuracy)}"
+        is_sure = all(check.conclusive for check in report.checks)
+        return ", with the same outputs" if is_sure else ", but the check of its outputs is unclear"
+    if accuracy := _accuracy_change(run_of(report, report.candidates[0]), run_of(report, chosen)):
+        return f", and its {accuracy}"
     error = chosen.relative_error
-    return f", but its outputs differ{f' by {format_error(error)}' if error else ''}"
+    amount = f" by {format_error(error)}" if error else ""
+    return f", but its outputs differ{amount}, and its accuracy was not checked"
+
+
+def _accuracy_change(before: Run | None, after: Run | None) -> str:
+    """Return a text such as "top1 is 97.5% (...) on 600 samples, against 98.0% before"."""
+    if not (after and after.accuracy):
+        return ""
+    text = describe_accuracy(after.accuracy)
+    if before and before.accuracy and before.accuracy.against == "labels":
+        return f"{text}, against {format_share(before.accuracy.value)} before"
+    return text
 
 
 def _speed_clause(speed: Speed, other: str) -> str:
@@ -133,10 +152,16 @@ def _compared(report: ReportData, comparison: Comparison) -> Iterator[str]:
         if (change := totals.get(key)) and change.before and change.after
     ]:
         yield f"From {comparison.a} to {comparison.b}, {' and '.join(figures)}"
-    yield _output_check(report)
+    yield _quality(report)
 
 
-def _output_check(report: ReportData) -> str:
+def _quality(report: ReportData) -> str:
+    """Say where a changed model goes wrong, or else how good its outputs are."""
+    if found := next((f for f in report.findings if f.rule == "diverging-layer"), None):
+        return found.message
+    before, after = [None, None, *report.runs][-2:]
+    if accuracy := _accuracy_change(before, after):
+        return f"Its {accuracy}"
     passed = (check for check in report.checks if check.passed and check.name == "outputs")
     return next((check.message[:1].upper() + check.message[1:] for check in passed), "")
 
@@ -150,6 +175,31 @@ def _ranked_runs(runs: list[Run]) -> Iterator[str]:
         f"Of {len(runs):,} rows, {first} has the lowest latency, {units.duration(fastest.total_us)}"
         f", and {last} has the highest, {units.duration(slowest.total_us)}"
     )
+    scored = [(run.accuracy, title) for run, title in ranked if run.accuracy]
+    if len({(accuracy.metric, accuracy.against) for accuracy, _ in scored}) == 1:
+        values = [format_share(pick(a.value for a, _ in scored)) for pick in (min, max)]
+        span = " to ".join(dict.fromkeys(values))
+        own = (
+            f", and {format_share(fastest.accuracy.value)} for {first}" if fastest.accuracy else ""
+        )
+        yield f"Their {scored[0][0].metric} is {span}" + own * (values[0] != values[1])
+
+
+def _generated(runs: list[Run]) -> str:
+    """Give the highest rate of new tokens, or else of reading a prompt."""
+    rows = [(run, run.generation) for run in runs if run.generation]
+    run, best = max(rows, key=lambda row: (row[1].new_tokens > 0, row[1].tokens_per_s or 0))
+    if not best.tokens_per_s:
+        return f"{run_title(run)} gives its first token after {units.duration(best.first_token_us)}"
+    rate = "up to " * (len(rows) > 1) + f"{units.rate(best.tokens_per_s)} tokens a second"
+    text = f"{run_title(run)} {'generates' if best.new_tokens else 'reads'} {rate}"
+    if best.first_token_us and best.new_tokens:
+        prompt, wait = (
+            units.plural(best.prompt_tokens, "token"),
+            units.duration(best.first_token_us),
+        )
+        text += f". After a prompt of {prompt}, the first token takes {wait}"
+    return text
 
 
 def _timed(report: ReportData, run: Run) -> Iterator[str]:
@@ -162,7 +212,11 @@ def _timed(report: ReportData, run: Run) -> Iterator[str]:
     else:
         yield f"{run_title(run)} has no measured time"
     kinds = by_kind(run)
-    if not run.partial and (total := sum(kind.time_us or 0 for kind in kinds)):
+    if run.accuracy:
+        yield f"Its {describe_accuracy(run.accuracy)}"
+    elif report.command == "explain" and run.verdict and run.verdict.answer != "unknown":
+        yield f"Is this normal? {run.verdict.message}"
+    elif not run.partial and (total := sum(kind.time_us or 0 for kind in kinds)):
         share, name = units.percent((kinds[0].time_us or 0) / total), kinds[0].name
         yield f"{share} of the kernels' time goes to {_KINDS.get(name, name)}"
 

@@ -4,7 +4,25 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from layerscope._records import Run
+
 T = TypeVar("T")
+
+
+def find_best_trade_offs(runs: Sequence[Run]) -> list[Run]:
+    """Return the runs that no other run beats in both latency and accuracy, the fastest first.
+
+    Only accuracies with the same metric, reference and number of samples are compared.
+    """
+    scored = [(run, run.accuracy) for run in runs if run.accuracy and run.total_us]
+    highest: dict[object, float] = {}
+    found = []
+    for run, accuracy in sorted(scored, key=lambda pair: (pair[0].total_us, -pair[1].value)):
+        kind = (accuracy.metric, accuracy.against, accuracy.samples)
+        if kind not in highest or accuracy.value > highest[kind]:
+            highest[kind] = accuracy.value
+            found.append(run)
+    return found if len(scored) > 1 else []
 
 
 def name_the_lowest(

@@ -6,7 +6,7 @@ from layerscope._base import units as units
 from layerscope._records import NO_RUNTIME, Generation, ReportData, Run, run_title
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
 from layerscope._render.sections.accuracy import accuracy_caption, accuracy_columns
-from layerscope._render.sections.best import name_the_lowest
+from layerscope._render.sections.best import find_best_trade_offs, name_the_lowest
 
 _SETTINGS: Mapping[str, Callable[[Run], str]] = {
     "Model": lambda run: run.model,
@@ -41,7 +41,7 @@ def runs_blocks(report: ReportData, runs: Sequence[Run]) -> Iterator[Block]:
     varied, best = _varied_settings(runs), _find_best(report, runs)
     columns = [Column(name, _SETTINGS[name], number=False) for name in varied]
     columns += _measure_columns(report, accuracy_columns(runs))
-    columns.append(Column("Lowest", lambda run: best.get(id(run), ""), number=False, spare=2))
+    columns.append(Column("Best", lambda run: best.get(id(run), ""), number=False, spare=2))
     legend = "(!) means that the row has a warning." * any(run.warnings for run in runs)
     caption = f"{accuracy_caption(runs)} {legend}".strip()
     marked = [index for index, run in enumerate(runs) if id(run) in best]
@@ -61,17 +61,18 @@ def _varied_settings(runs: Sequence[Run]) -> list[str]:
 
 def _find_best(report: ReportData, runs: Sequence[Run]) -> dict[int, str]:
     """Name the figures in which each run is best. A run that failed a check is no choice."""
-    if report.comparison:
+    if report.comparison or any(run.generation for run in runs):
         return {}
     failed = {check.subject for check in report.checks if not check.passed}
     usable = [
         run for run in runs if not run.error and failed.isdisjoint((run.model, run_title(run)))
     ]
-    figures: dict[str, Callable[[Run], float | None]] = {"latency": lambda run: run.total_us}
+    figures: dict[str, Callable[[Run], float | None]] = {"lowest latency": lambda run: run.total_us}
     if len({run.batch for run in runs if run.batch}) > 1:
-        figures["time per item"] = lambda run: -(throughput(run) or 0)
-    figures["file size"] = lambda run: run.file_bytes
-    return name_the_lowest(usable, figures)
+        figures["most items/s"] = lambda run: -(throughput(run) or 0)
+    figures["smallest file"] = lambda run: run.file_bytes
+    trade_offs = {id(run): "most accurate for its latency" for run in find_best_trade_offs(usable)}
+    return trade_offs | name_the_lowest(usable, figures)
 
 
 def _measure_columns(report: ReportData, accuracy: list[Column[Run]]) -> list[Column[Run]]:
