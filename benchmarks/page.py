@@ -59,7 +59,8 @@ def write_pages(folder: Path) -> None:
     archive = subprocess.check_output(
         ["git", "archive", BASELINE, "src"], cwd=Path(__file__).parents[1]
     )
-    tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as source:
+        source.extractall(folder, filter="data")
     code = "import layerscope; layerscope.load('report.json').save('old.html')"
     environment = os.environ | {"PYTHONPATH": str(folder / "src")}
     subprocess.run([sys.executable, "-c", code], cwd=folder, env=environment, check=True)

@@ -11,6 +11,7 @@ from layerscope._request import Array
 SIDE = 256
 WIDTHS = (16, 32, 64, 128)
 SPP_KERNELS = (5, 9, 13)
+RECTANGLES = 6
 PREDICTIONS = 3 * (5 + 20)  # three anchors, each with a box, a score and twenty classes
 
 
@@ -71,7 +72,19 @@ class _Builder:
         return self.node(path, "Concat", [x, *pools], axis=1)
 
 
-def demo_network() -> onnx.ModelProto:
+def demo_images(count: int, side: int) -> Array:
+    """Draw pictures of a few coloured rectangles, as samples for the network."""
+    random = np.random.default_rng(0)
+    images = np.zeros((count, 3, side, side), np.float32)
+    for image in images:
+        image[:] = random.random((3, 1, 1))
+        for _ in range(RECTANGLES):
+            (top, bottom), (left, right) = np.sort(random.integers(0, side, (2, 2)))
+            image[:, top:bottom, left:right] = random.random((3, 1, 1))
+    return images
+
+
+def demo_network(side: int = SIDE) -> onnx.ModelProto:
     build = _Builder()
     x = build.unit("stem", "image", (3, WIDTHS[0], 3))
     for number, (inputs, width) in enumerate(pairwise(WIDTHS), 1):
@@ -80,11 +93,11 @@ def demo_network() -> onnx.ModelProto:
     x = build.unit("neck", x, ((len(SPP_KERNELS) + 1) * WIDTHS[-1], WIDTHS[-1], 1))
     build.conv("head", x, (WIDTHS[-1], PREDICTIONS, 1))
     build.nodes[-1].output[0] = "boxes"
-    grid = SIDE >> (len(WIDTHS) - 1)
+    grid = side >> (len(WIDTHS) - 1)
     graph = helper.make_graph(
         build.nodes,
         "yolo-demo",
-        [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, SIDE, SIDE])],
+        [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, side, side])],
         [helper.make_tensor_value_info("boxes", TensorProto.FLOAT, [1, PREDICTIONS, grid, grid])],
         build.weights,
     )

@@ -88,7 +88,7 @@ def _accuracy_chart(report: ReportData) -> Iterator[Chart]:
         "Higher and further left is better. A dot with a dark ring is a best choice: no other is "
         "both faster and more accurate. The vertical lines are 95% intervals."
     )
-    if len(dots) > 1:
+    if len({dot.y for dot in dots}) > 1:  # equal accuracies make no trade-off
         yield from _scatter("accuracy", hint, _LATENCY, _Axis("Accuracy", "percent"), dots, "best")
 
 

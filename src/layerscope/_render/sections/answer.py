@@ -97,12 +97,18 @@ def _optimised(report: ReportData, chosen: Candidate) -> Iterator[str]:
 
 
 def _effect_clause(report: ReportData, chosen: Candidate) -> str:
+    after = run_of(report, chosen)
     if chosen.effect == "retrain":
         return ", but it computes something else and needs retraining"
     if chosen.effect in ("exact", "rounding"):
-        is_sure = all(check.conclusive for check in report.checks)
-        return ", with the same outputs" if is_sure else ", but the check of its outputs is unclear"
-    if accuracy := _accuracy_change(run_of(report, report.candidates[0]), run_of(report, chosen)):
+        if not all(check.conclusive for check in report.checks if check.name == "outputs"):
+            return ", but its outputs could not be checked"
+        if after and (found := after.accuracy):
+            name = f"{found.metric} agreement" if found.against == "reference" else found.metric
+            samples = units.plural(found.samples, "sample")
+            return f", with the same outputs ({name} is {format_share(found.value)} on {samples})"
+        return ", with the same outputs"
+    if accuracy := _accuracy_change(run_of(report, report.candidates[0]), after):
         return f", and its {accuracy}"
     error = chosen.relative_error
     amount = f" by {format_error(error)}" if error else ""
