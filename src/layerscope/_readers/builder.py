@@ -129,6 +129,7 @@ class GraphBuilder:
             return found[1]
         # A fused operator has several names. litert-torch ends each with ";", the main one last.
         scopes, path = name.rpartition(";")[0].rpartition(";")[2].split("/")[1:], ""
+        scopes = scopes[name.startswith("layerscope.") :]  # an export's wrapper around the model
         name = name.partition(";")[0] or name
         for scope in filter(None, map(_LITERT_MODULE.fullmatch, scopes)):
             path = f"{path}.{scope[2]}" if path else scope[2]

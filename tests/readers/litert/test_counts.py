@@ -10,7 +10,10 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 import layerscope
+from layerscope._runtimes.litert.kernels import _restore_paths
+from tests.models import products
 from tests.readers.litert.build import Sketch, convolutions, filled, loop
+from tests.readers.onnx.build import read
 
 MACS = 4 * 4 * 6 * 27 + 2 * 2 * 12 * 9
 QUICK = {"runs": 3, "warmup": 1, "threads": 1}
@@ -144,3 +147,27 @@ def test_a_fused_convolution_keeps_its_pytorch_module(tmp_path):
 def test_mediapipes_models(name, macs):
     model = count(Path(os.environ["LAYERSCOPE_MODELS"], f"{name}.tflite"))
     assert (model.totals.macs, model.uncounted) == (macs, ())
+
+
+def test_a_log_is_matched_by_the_whole_names_of_fused_operators(tmp_path):
+    net, names = Sketch(), ["x", "a/Relu;a/MatMul", "b/Relu;a/MatMul;b/MatMul"]
+    net.tensor("x", [1, 4])
+    net.dense(*names[:2]), net.dense(*names[1:])
+    lines = ["Operator-wise Profiling Info for Regular Benchmark Runs:", "=== Run Order ==="]
+    lines.append("\t[node type]\t[first]\t[avg ms]\t[%]\t[cdf%]\t[mem KB]\t[times called]\t[Name]")
+    row = "\tFULLY_CONNECTED\t1.0\t1.0\t50.0%\t{}.0%\t0.0\t1\t[{}]:{}"
+    lines += [row.format(50 * n, names[n], n - 1) for n in (1, 2)]
+    (tmp_path / "log").write_text("\n".join(lines) + "\n")
+    report = layerscope.explain(tmp_path / "log", model=net.graph("x", names[2]).save(tmp_path))
+    assert [kernel.layers for kernel in report.runs[0].kernels] == [("a/Relu",), ("b/Relu",)]
+
+
+def test_a_conversion_keeps_the_modules_of_its_source(tmp_path):
+    """The names are as litert-torch writes them. It renames the last operator as an output."""
+    names = ["x", "layerscope._convert.capture.Flat/net.Net_model/nn.Linear_first;", "output_0"]
+    net = Sketch()
+    net.tensor("x", [1, 4])
+    net.dense(*names[:2]), net.dense(*names[1:])
+    ran = read(net.graph("x", names[2]).save(tmp_path))
+    source = read(products(tmp_path / "m.onnx", width=4))
+    assert [op.path for op in _restore_paths(ran, source).ops] == ["first", "second"]

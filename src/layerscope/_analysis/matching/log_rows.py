@@ -25,6 +25,7 @@ MAX_ENDINGS = 8
 MAX_PADDING = 32
 
 _PIECES = re.compile(r" \+ | \|\| |[;,\[\]{}]|PWN\(|\)|\.\.\.(?=.)")
+_FUSED_NAME = re.compile(r"\[([^;]*;.*)\](?::\d+)?")
 _PREFIX = re.compile(r"^(?:[A-Za-z]\w*:(?!\d)|[a-z_]+?_at_|fused |[A-Z][A-Za-z]*_(?=[A-Z/]))")
 _ENDING = re.compile(
     r"(?:[_:]\d+|_(?:nchwc|quant|token|tile\d+|2sdpa|2conv\d*|bn|new_reshape|(?:Conv|Add)[A-Z]\w*)"
@@ -120,6 +121,9 @@ def _by_name(run: Run, graph: Graph) -> Matches:
         nameless = kernel.inserted or kernel.name.partition("_token_")[0] == kernel.op
         pieces = [] if nameless else _PIECES.split(kernel.name[:MAX_NAME])
         named = [op_index for piece in pieces for op_index in _find_by_name(piece.strip(), names)]
+        if fused := _FUSED_NAME.fullmatch(kernel.name):  # a .tflite file has the name as a whole
+            whole = names.get(_normalize_name(fused[1]), [])
+            named = whole if len(whole) == 1 else named
         main = next(
             (
                 match

@@ -7,7 +7,7 @@ from layerscope import _readers
 from layerscope._analysis.cost import cost
 from layerscope._analysis.matching.by_hints import assign_kernels_to_ops, map_to_source_graph
 from layerscope._analysis.matching.log_rows import match_log_rows
-from layerscope._records import Graph, Kernel, Op
+from layerscope._records import CONTRACTIONS, Graph, Kernel, Op
 from layerscope._request import Source
 from layerscope._sessions.job import Job, plan_run
 from layerscope._sessions.opening import trace_job
@@ -33,7 +33,24 @@ def time_kernels(
         timed = [_kernel(parts[row["index"]], row["time_us"]) for row in rows]
         hints = [[op.name for op in parts[row["index"]]] for row in rows]
         kernels = assign_kernels_to_ops(timed, ran, hints)
-    return kernels if is_native or graph is None else map_to_source_graph(kernels, ran, graph)
+    if is_native or graph is None:
+        return kernels
+    return map_to_source_graph(kernels, _restore_paths(ran, graph), graph)
+
+
+def _restore_paths(ran: Graph, source: Graph) -> Graph:
+    """Find the module of a contraction that was renamed as an output, if only one has its MACs."""
+    kept, known = {op.path for op in ran.ops}, {op.path for op in source.ops}
+    lost = defaultdict(list)
+    for op in source.ops:
+        if op.kind in CONTRACTIONS and op.path not in kept and (found := cost(op)):
+            lost[found.macs].append(op.path)
+
+    def restore(op: Op) -> Op:
+        paths = lost[found.macs] if op.path not in known and (found := cost(op)) else []
+        return replace(op, path=paths[0]) if len(paths) == 1 else op
+
+    return replace(ran, ops=tuple(map(restore, ran.ops)))
 
 
 def _kernel(ops: list[Op], time_us: float) -> Kernel:
