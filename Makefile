@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format benchmarks
+.PHONY: demo test test-windows test-oldest lint format benchmarks
 
 demo: .venv-demo/installed
 	.venv-demo/bin/layerscope demo
@@ -11,6 +11,13 @@ test: .venv/installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -m "not rig" -n auto --maxprocesses 4 --dist loadfile
 	PYTHON=$(BIN)/python tests/rig-tests
+
+# Needs Wine and micromamba.
+test-windows:
+	PYTHON=$(PYTHON) tests/wine-tests
+
+test-oldest:
+	PYTHON=$(PYTHON) tests/oldest-tests
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,7 +1,6 @@
 """The entry point: finds the command, and turns failures into a message and an exit status."""
 
 import importlib
-import io
 import os
 import signal
 import sys
@@ -14,6 +13,7 @@ import typer
 
 from layerscope import __version__
 from layerscope._base.errors import LayerscopeError, describe
+from layerscope._cli.console import expand_patterns, prepare_streams
 
 COMMANDS = (
     "summary",
@@ -73,10 +73,9 @@ def build_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
 
 def main() -> None:
     arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
-    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115  (it is None when closed)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    if sys.platform == "win32":
+        arguments = expand_patterns(arguments)
+    prepare_streams()
     for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):  # no system has all three
         if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _terminate)
@@ -114,5 +113,5 @@ def _fail(error: Exception) -> NoReturn:
     else:
         message = f"unexpected {describe(error)}. Run it again with --debug to see where."
         status = 3
-    print("Error:", os.linesep.join(map(printable, message.split("\n"))), file=sys.stderr)
+    print("Error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
     sys.exit(status)

@@ -1,7 +1,8 @@
 """The command lines that apply a finding's advice."""
 
-import shlex
 from typing import NamedTuple
+
+from layerscope._base.shell import join_command
 
 
 class Commands(NamedTuple):
@@ -16,10 +17,10 @@ class Commands(NamedTuple):
 
     def optimize(self, *flags: str) -> str:
         output = f"{self.stem}.opt.onnx" if self.stem else "OUT.onnx"
-        return shlex.join(
+        return join_command(
             ["layerscope", "optimize", *self.model, *self.target, "-o", output, *flags]
         )
 
     def export(self, suffix: str, *flags: str) -> str:
         output = f"{self.stem or 'OUT'}{suffix}"
-        return shlex.join(["layerscope", "export", *self.model, *flags, "-o", output])
+        return join_command(["layerscope", "export", *self.model, *flags, "-o", output])
