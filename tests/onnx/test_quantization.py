@@ -142,6 +142,15 @@ def test_matrix_multiplications(body, scheme, quantizer):
     assert 0 < made.error(path) < 0.03
 
 
+def test_a_large_table_is_stored_with_a_scale_for_each_row(quantizer):
+    table = normal(8000, 32) * np.geomspace(1e-3, 1, 8000, dtype="f")[:, None]
+    ports = "(int64[4] x) => (float[4,32] y)"
+    proto = parse(ports, "rows = Gather(table, x) y = Identity(rows)", table=table)
+    made = quantizer(proto, [{"x": np.array([0, 1, 2, 3])}])
+    assert 0 < made.error(path := made.write("")) < 0.01
+    assert path.stat().st_size < 0.3 * table.nbytes
+
+
 def test_a_float16_file_keeps_its_interface(quantizer):
     ports = ROW_PORTS.replace("float", "float16")
     proto = parse(ports, "m = MatMul(x, w) y = Relu(m)", w=normal(32, 32).astype("e"))

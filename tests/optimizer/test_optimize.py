@@ -87,9 +87,12 @@ def test_files_that_run_the_same_kernels_share_a_timing(optimize, clock, monkeyp
 
 
 def test_a_rewrite_that_only_slows_is_left_out_of_the_others(optimize, clock):
-    clock.cost = lambda ops: 1000 - 500 * ("Softplus" not in ops) + 200 * ("HardSwish" in ops)
-    text = "s=Softplus x; t=Tanh s; m=Mul x t; a=Add m 3; c=Clip a 0 6; p=Mul m c; y=Div p 6"
-    assert chosen(optimize(program(text))).steps == ("mish-sigmoid",)
+    clock.cost = lambda ops: 1000 - 500 * ("Softplus" not in ops) + 200 * (ops.count("Conv") == 1)
+    text = "s=Softplus x; t=Tanh s; m=Mul x t; c=Conv m w; y=Conv c v"
+    weights = {"w": normal(8, 4, 1, 1), "v": normal(4, 8, 1, 1)}
+    report = optimize(program(text, weights=weights))
+    assert "layerscope + mish-sigmoid + merge-convs" in verdicts(report)
+    assert chosen(report).steps == ("mish-sigmoid",)
 
 
 def test_a_time_limit_writes_the_best_so_far(optimize, clock, tmp_path):

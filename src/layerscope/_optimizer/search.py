@@ -1,16 +1,17 @@
 """Searches the float candidates: clean-up engines, rewrites and replacements.
 
 The gains of rewrites are often small alone and large together. So all that match are applied at
-once, and then each is left out in turn, in case it is slower on this target.
+once. Then each one that may be slower on some target is left out in turn.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from layerscope._onnx.rewrites import REWRITES
 from layerscope._optimizer.candidates import CandidateFile, CandidateStore
 from layerscope._optimizer.engines import OWN_ENGINE
 from layerscope._optimizer.options import OptimizeOptions
-from layerscope._optimizer.steps import Float16, Replace, Step
+from layerscope._optimizer.steps import Float16, Replace, Rewrite, Step
 from layerscope._optimizer.timing import Timer
 from layerscope._records import LayerPrecision
 
@@ -33,11 +34,13 @@ def find_best_float(store: CandidateStore, options: OptimizeOptions, timer: Time
     cleaned = store.derive(original, [OWN_ENGINE]) if OWN_ENGINE in options.engines else None
     base = cleaned if cleaned and cleaned.passed else original
     steps = _apply_together(store, base, options)
-    if store.deadline.allows_step():
+    if store.deadline.seconds and store.deadline.allows_step():  # so that there is a best so far
         timer.time_once(_eligible(store, options, timer))
     for step in steps:
-        if step not in options.required:
+        if isinstance(step, Rewrite) and REWRITES[step.name].may_slow and not step.forced:
             store.derive(base, [other for other in steps if other != step])
+    if store.deadline.allows_step():
+        timer.time_once(_eligible(store, options, timer))
     _try_other_engines(store, base, steps, options, timer)
     eligible: list[CandidateFile] = []
     while eligible != (eligible := _eligible(store, options, timer)):  # the target may reject some

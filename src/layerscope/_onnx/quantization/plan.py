@@ -13,12 +13,14 @@ class Plan:
     """The scheme of each layer to quantise, by node name. All other layers stay in float.
 
     Channels are always equalised between two int8 convolutions, where that is free. With
-    `equalize_edges` they are also equalised next to float nodes, which costs a Mul.
+    `equalize_edges` they are also equalised next to float nodes, which costs a Mul. Large
+    embedding tables are stored in int8 too, except for the `float_tables`.
     """
 
     layers: Mapping[str, Scheme]
     weight_bits: int = 8
     equalize_edges: bool = False
+    float_tables: Collection[str] = ()
 
 
 @dataclass(frozen=True)

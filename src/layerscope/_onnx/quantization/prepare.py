@@ -19,8 +19,21 @@ def prepare_model(model: ir.Model) -> ir.Model:
         _fold_weight(node)
     cleanup.prune(model)
     if model.opset_imports.get("", 0) < PER_CHANNEL_OPSET and not storage.is_large(model):
-        model = cleanup.upgrade_opset(model, PER_CHANNEL_OPSET)
+        model = _upgrade(model)
     NameFixPass()(model)
+    return model
+
+
+def _upgrade(model: ir.Model) -> ir.Model:
+    """Raise the opset without declaring more shapes, which change what ONNX Runtime fuses.
+
+    With them it makes a SkipLayerNormalization, which is slower on a CPU than its parts.
+    """
+    known = {v.name for node in model.graph for v in node.outputs if v.shape is not None}
+    model = cleanup.upgrade_opset(model, PER_CHANNEL_OPSET)
+    for value in (value for node in model.graph for value in node.outputs):
+        if value.name not in known and not value.is_graph_output():
+            value.shape = value.type = None
     return model
 
 

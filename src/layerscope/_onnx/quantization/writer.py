@@ -22,6 +22,7 @@ from layerscope._onnx.quantization.operators import (
 )
 from layerscope._onnx.quantization.plan import Plan
 from layerscope._onnx.quantization.scales import Grid
+from layerscope._onnx.quantization.tables import quantize_tables
 from layerscope._request import Array
 
 _FLAT_BELOW = {"HardSwish": -3.0, "Gelu": -5.0}
@@ -34,6 +35,7 @@ def write_plan(model: ir.Model, plan: Plan, calibration: Calibration) -> None:
     writer = LayerWriter(model, plan, calibration)
     for match in writer.matches:
         replace_result(match, writer.write(match))
+    quantize_tables(model, plan.float_tables)
     cleanup.prune(model)
     NameFixPass()(model)
 

@@ -22,6 +22,7 @@ class Rewrite(NamedTuple):
 
     `opset` is the oldest that has the operators which they write, and `runtime_ops` says that
     only ONNX Runtime has those. A rewrite that `fuses` gains nothing where the runtime fuses too.
+    Only one that `may_slow` some target is timed by leaving it out; the others only remove work.
     """
 
     rules: tuple[Rule, ...]
@@ -29,11 +30,14 @@ class Rewrite(NamedTuple):
     opset: int = 7
     runtime_ops: bool = False
     fuses: bool = False
+    may_slow: bool = True
 
 
 REWRITES: Mapping[str, Rewrite] = {
     "fold-batchnorm": Rewrite(
-        (convolutions.fold_batchnorm,), "Fold each BatchNorm into the convolution before it."
+        (convolutions.fold_batchnorm,),
+        "Fold each BatchNorm into the convolution before it.",
+        may_slow=False,
     ),
     "focus-conv": Rewrite(
         (convolutions.focus_conv,), "Use one stride-2 convolution in place of the slices."
@@ -44,14 +48,19 @@ REWRITES: Mapping[str, Rewrite] = {
         (lookups.onehot_gather,),
         "Look up rows of a table, in place of multiplying one-hot vectors by a matrix.",
         opset=11,
+        may_slow=False,
     ),
     "pool-first": Rewrite(
         (pooling.pool_first,),
         "Apply the activation before a global max-pool only to the smallest and largest values.",
+        may_slow=False,
     ),
     "mish-sigmoid": Rewrite((activations.mish_sigmoid,), "Compute Mish from one sigmoid."),
     "fuse-hardswish": Rewrite(
-        (activations.fuse_hardswish,), "Write Hardswish in the form that runtimes fuse.", fuses=True
+        (activations.fuse_hardswish,),
+        "Write Hardswish in the form that runtimes fuse.",
+        fuses=True,
+        may_slow=False,
     ),
     "fuse-attention": Rewrite(
         (attention.fuse_attention,),
@@ -74,6 +83,7 @@ REWRITES: Mapping[str, Rewrite] = {
             affine.merge_gate_residual,
         ),
         "Fold constant scales and shifts into the convolutions next to them.",
+        may_slow=False,
     ),
     "merge-convs": Rewrite(
         (convolutions.merge_convs,), "Merge convolutions that have no activation between them."

@@ -73,7 +73,7 @@ class PlanMaker:
             for op in self.layers
             if op.name in layers
         }
-        return Plan(schemes, self.weight_bits, equalize)
+        return Plan(schemes, self.weight_bits, equalize, self.kept)
 
     def make(self, layers: Iterable[str], equalize: bool = False) -> CandidateFile | None:
         """Return the candidate with these layers in int8, or None if it does not pass."""
