@@ -8,7 +8,7 @@ from layerscope._analysis.ratio import latency_ratio
 from layerscope._base.errors import LayerscopeError
 from layerscope._records import NO_RUNTIME, Check, Model, Ratio, ReportData, Run
 
-_SETTINGS = ("runtime", "device", "threads", "batch")
+_SETTINGS = ("runtime", "device", "threads", "batch", "provider", "size")
 
 
 def compare_reports(

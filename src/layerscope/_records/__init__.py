@@ -60,6 +60,7 @@ from layerscope._records.verdicts import (
     Ratio,
     Status,
 )
+from layerscope._records.placement import Fallback, Placement
 
 __all__ = [
     "CONTRACTIONS",
@@ -79,6 +80,7 @@ __all__ = [
     "DecodeStep",
     "Decoding",
     "Effect",
+    "Fallback",
     "Finding",
     "FloatReason",
     "Generation",
@@ -95,6 +97,7 @@ __all__ = [
     "Op",
     "OpTotal",
     "Operator",
+    "Placement",
     "Port",
     "Ratio",
     "ReportData",

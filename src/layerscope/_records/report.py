@@ -44,8 +44,14 @@ class ReportData:
     layer_precisions: tuple[LayerPrecision, ...] = ()
 
     def model_of(self, run: Run) -> Model | None:
-        """A model that was counted at several batch sizes is told by the run's."""
+        """Return the run's model. One name may have been counted at several batches and sizes."""
         named = [model for model in self.models if model.name == run.model]
+        if len(named) > 1 and run.size:
+            named = [model for model in named if run.size in _input_shape(model)[1:]]
         if len(named) > 1:
-            named = [m for m in named if m.inputs and (m.inputs[0].shape or ())[:1] == (run.batch,)]
+            named = [model for model in named if _input_shape(model)[:1] == (run.batch,)]
         return named[0] if named else None
+
+
+def _input_shape(model: Model) -> tuple[int, ...]:
+    return (model.inputs[0].shape or ()) if model.inputs else ()

@@ -8,6 +8,7 @@ from typing import Literal
 from layerscope._base.units import plural
 from layerscope._records.model import Kind, Shape
 from layerscope._records.normality import Verdict
+from layerscope._records.placement import Placement
 
 NO_RUNTIME = "unknown"  # of a model that failed before its own runtime was known
 
@@ -182,6 +183,10 @@ class Run:
     environment: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    provider: str | None = None
+    placement: Placement | None = None
+    size: int | None = None
+    within_budget: bool | None = None
 
     @property
     def kernel_sum_us(self) -> float | None:
@@ -199,7 +204,10 @@ def describe_run(run: Run) -> str:
     """Such as "onnxruntime (cpu, 2 threads, batch 8, float32)"."""
     threads = plural(run.threads, "thread") if run.threads else None
     batch = f"batch {run.batch}" if run.batch and run.batch > 1 else None
-    details = ", ".join(filter(None, (run.device, threads, batch, run.precision)))
+    size = f"size {run.size}" if run.size else None
+    known = (run.provider or run.device, threads, batch, size, run.precision)
+    remote = run.device if run.provider and run.device != "cpu" else None
+    details = ", ".join(filter(None, (remote, *known)))
     return f"{run.runtime} ({details})" if details else run.runtime
 
 

@@ -31,6 +31,7 @@ class Target:
     int8: bool = False
     fp16: bool = False
     calibration: Data | None = None
+    provider: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", str(self.device))  # it may be a torch.device
@@ -45,11 +46,28 @@ class Target:
             )
         _check_range("--threads", self.threads, 1, 4096)
         check_precision_flags(self.int8, self.fp16, self.calibration)
-        _ = self.core_numbers
+        _ = self.core_numbers, self.provider_options
 
     @property
     def is_remote(self) -> bool:
         return self.device.startswith(("adb", "ssh"))
+
+    @property
+    def provider_name(self) -> str:
+        """The name in `provider`, in lower case and without ONNX Runtime's suffix."""
+        name = (self.provider or "").partition(":")[0].strip().lower()
+        return name.removesuffix("executionprovider")
+
+    @property
+    def provider_options(self) -> dict[str, str]:
+        text = (self.provider or "").partition(":")[2]
+        pairs = [part.partition("=") for part in text.split(",") if text]
+        if not all(key.strip() and equals for key, equals, _ in pairs):
+            raise LayerscopeError(
+                f"Can't read --provider {self.provider}. Write it like qnn, or like "
+                "qnn:backend_type=htp,htp_performance_mode=burst."
+            )
+        return {key.strip(): value.strip() for key, _, value in pairs}
 
     @property
     def core_numbers(self) -> list[int]:
@@ -126,3 +144,10 @@ def parse_counts(flag: str, value: Any) -> list[int]:
     for count in counts:
         _check_range(flag, count, 1, 1_000_000)
     return list(map(int, counts))
+
+
+def parse_providers(value: str | Iterable[str] | None) -> list[str]:
+    """Split providers at commas, except where a comma starts another KEY=VALUE."""
+    texts = [value] if isinstance(value, str) else value or ()
+    parts = (part for text in texts for part in re.split(r",(?![^,:=]*=)", text))
+    return list(dict.fromkeys(part.strip() for part in parts))

@@ -24,6 +24,8 @@ from layerscope._runtimes import (
     torch,
 )
 from layerscope._sessions.job import Job, Runtime
+from layerscope._runtimes.providers import add_provider, find_provider
+from layerscope._base.errors import RunError
 
 _PACKAGES = (torch, onnxruntime, executorch, pytorch_mobile, ncnn, litert, openvino, paddle, rknn)
 RUNTIMES: dict[str, Runtime] = {package.RUNTIME.name: package.RUNTIME for package in _PACKAGES}
@@ -40,13 +42,14 @@ def own_runtime(loaded: Loaded) -> str:
     return next(name for name, entry in RUNTIMES.items() if loaded.format in entry.native_formats)
 
 
-def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
+def prepare(loaded: Loaded, target: Target, folder: Path, timeout: float | None = None) -> Job:
     """Get a model ready for a target, whose runtime may be "" for the model's own.
 
     `folder` takes any converted files, and must last as long as the job.
     """
     target = replace(target, runtime=check_name(target.runtime or own_runtime(loaded)))
     runtime = RUNTIMES[target.runtime]
+    provider = find_provider(runtime, target)
     _check_target(runtime, loaded, target)  # before the conversion, which takes long
     if target.calibration is not None and loaded.format in (*runtime.converts, "onnx"):
         # A random input lies outside the calibrated range, and would fail a good model.
@@ -54,6 +57,8 @@ def prepare(loaded: Loaded, target: Target, folder: Path) -> Job:
         loaded = replace(loaded, notes=(*loaded.notes, *samples.notes))
         target = replace(target, calibration=samples)
     job = runtime.prepare(Job(runtime, loaded, target), folder)
+    if provider:
+        job = add_provider(job, provider, timeout)
     if FORMATS[loaded.format].reader == "pytorch" and loaded.module is not None:
         from layerscope._readers.pytorch.live import find_batch, warn_of_state
 
@@ -76,7 +81,8 @@ def _check_target(runtime: Runtime, loaded: Loaded, target: Target) -> None:
             f"{runtime.name} is not run on CUDA. Use --runtime {' or '.join(able)} for that."
         )
     if not (target.is_remote or target.runner):
-        if runtime.package and not importlib.util.find_spec(runtime.package):
+        is_elsewhere = target.provider and target.python
+        if runtime.package and not (is_elsewhere or importlib.util.find_spec(runtime.package)):
             raise missing_extra(runtime.package, runtime.extra)
     elif not runtime.toolkit:
         check_runner(runtime, target)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from layerscope._analysis.layer_errors.taps import Taps
-from layerscope._records import Graph, Kernel, Run
+from layerscope._records import Graph, Kernel, Placement, Run
 from layerscope._records.traits import Traits
 from layerscope._request import Array, Feeds, Loaded, Outputs, Port, Schedule, Source, Target
 
@@ -39,6 +39,8 @@ class Runtime:
     converter: str | None = None
     """A further package that converting needs."""
     cuda: bool = False
+    providers: Mapping[str, "Provider"] = field(default_factory=dict)
+    """What `--provider` may name."""
     kernels: Callable[["Job", Graph | None, int, float | None], tuple[Kernel, ...]] | None = None
     """Times the kernels in some runs, within a time limit, and assigns them to the graph."""
     kernels_note: str | None = None
@@ -65,6 +67,18 @@ class Runtime:
     @property
     def formats(self) -> tuple[str, ...]:
         return self.native_formats + self.converts
+
+
+class Provider(NamedTuple):
+    """An execution provider, a delegate or a device. `name` is what the runtime calls it.
+
+    One that `splits` a model may leave layers to the CPU, so its kernels are examined first.
+    One with a thread pool of its own gets `--threads` as its `threads_option`.
+    """
+
+    name: str
+    splits: bool = True
+    threads_option: str | None = None
 
 
 def deferred(package: str, name: str) -> Callable[..., Any]:
@@ -110,6 +124,7 @@ class Job:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     context: Any = None
+    placement: Placement | None = None
     declared: Sequence[Port] | None = None
 
     @property
@@ -213,6 +228,9 @@ def plan_run(job: Job) -> Run:
         file_bytes=sum(file.stat().st_size for file in files) or None,
         notes=job.loaded.notes + job.notes,
         warnings=job.warnings,
+        provider=target.provider,
+        placement=job.placement,
+        size=job.loaded.source.size,
     )
 
 

@@ -11,6 +11,8 @@ from layerscope._request import Feeds, Outputs
 from layerscope._sessions.job import Job, RunFields
 from layerscope._sessions.session import Session
 from layerscope._worker.worker import Worker
+import subprocess
+from layerscope._base.child import PIPES, Channel
 
 
 def local_session(job: Job, timeout: float) -> Session:
@@ -24,11 +26,21 @@ class ChildSession(Session):
 
     def open(self) -> RunFields:
         module = "layerscope._sessions.from_source" if self.job.live else "layerscope._worker"
-        self.channel = start_python(module, self.timeout)
+        python = self.job.target.python if self.job.target.provider else None
+        self.channel = self._start_in(python) if python else start_python(module, self.timeout)
         self.cleanup.callback(self.channel.close)
         if self.job.live:
             self.call("set_source", pickle.dumps((self.job.loaded.source, self.job.live)))
         return super().open()
+
+    def _start_in(self, python: str) -> Channel:
+        """Run the worker in another interpreter, as a provider often needs its own package."""
+        from layerscope._convert.conversion import find_interpreter
+        from layerscope._sessions.board_python import write_worker
+
+        write_worker(worker := self.folder / "worker.zip")
+        command = [find_interpreter(python), "-E", str(worker)]
+        return Channel(subprocess.Popen(command, cwd=self.folder, **PIPES), self.timeout)
 
 
 class InProcessSession(Session):

@@ -21,8 +21,12 @@
 /* Older than any header, so that one build suits whichever library it meets. */
 #define API_VERSION 10
 #define MAX_RANK 32
+#define MAX_OPTIONS 64
 
+static void *library;
+static const OrtApiBase *base;
 static const OrtApi *ort;
+static char *provider; /* its name, then keys and values: each ends in 0, and the last is empty */
 static const char *version;
 static OrtAllocator *allocator;
 static OrtSession *session;
@@ -53,15 +57,16 @@ static double now_us(void) {
 
 static void load_library(void) {
   setenv("ORT_DISABLE_TELEMETRY", "1", 0);
-  void *library = dlopen("libonnxruntime.so", RTLD_NOW);
+  library = dlopen("libonnxruntime.so", RTLD_NOW);
   if (!library) {
     fprintf(stderr, "layerscope-ort-runner: %s\n", dlerror());
     exit(127); /* as the loader does for a library that is linked */
   }
   const OrtApiBase *(*get_base)(void) = (const OrtApiBase *(*)(void))dlsym(library, "OrtGetApiBase");
   if (!get_base) fail("libonnxruntime.so", "it has no OrtGetApiBase");
-  version = get_base()->GetVersionString();
-  if (!(ort = get_base()->GetApi(API_VERSION))) fail("ONNX Runtime is too old", version);
+  base = get_base();
+  version = base->GetVersionString();
+  if (!(ort = base->GetApi(API_VERSION))) fail("ONNX Runtime is too old", version);
   check(ort->GetAllocatorWithDefaultOptions(&allocator));
 }
 
@@ -100,6 +105,38 @@ static void read_inputs(char **words, size_t count) {
   }
 }
 
+/* NNAPI, TensorRT and DirectML each have a function that takes one number: flags or a device. */
+static void append_provider(OrtSessionOptions *options) {
+  const char *keys[MAX_OPTIONS], *values[MAX_OPTIONS], *word = provider + strlen(provider) + 1;
+  size_t count = 0;
+  for (; *word && count < MAX_OPTIONS; word += strlen(word) + 1, count++) {
+    keys[count] = word;
+    values[count] = word += strlen(word) + 1;
+  }
+  const char *names[][3] = {{"Nnapi", "Nnapi", "flags"},
+                            {"Tensorrt", "Tensorrt", "device_id"},
+                            {"Dml", "DML", "device_id"}};
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+    if (strcmp(provider, names[i][0])) continue;
+    char symbol[64];
+    snprintf(symbol, sizeof symbol, "OrtSessionOptionsAppendExecutionProvider_%s", names[i][1]);
+    OrtStatus *(*append)(OrtSessionOptions *, int) =
+        (OrtStatus * (*)(OrtSessionOptions *, int)) dlsym(library, symbol);
+    if (!append) fail(provider, "this libonnxruntime.so was built without that provider");
+    if (count > 1 || (count && strcmp(keys[0], names[i][2]))) fail("its only option is", names[i][2]);
+    check(append(options, count ? atoi(values[0]) : 0));
+    return;
+  }
+#if ORT_API_VERSION >= 12
+  const OrtApi *newer = base->GetApi(12);
+  const char *name = strcmp(provider, "Xnnpack") ? provider : "XNNPACK";
+  if (!newer) fail("ONNX Runtime is too old for providers", version);
+  check(newer->SessionOptionsAppendExecutionProvider(options, name, keys, values, count));
+#else
+  fail(provider, "the runner was built with headers that are too old for providers");
+#endif
+}
+
 static void open_session(const char *model, int threads, int optimize, int profile) {
   OrtEnv *env;
   OrtSessionOptions *options;
@@ -107,8 +144,9 @@ static void open_session(const char *model, int threads, int optimize, int profi
   check(ort->CreateSessionOptions(&options));
   check(ort->SetIntraOpNumThreads(options, threads));
   if (!optimize) check(ort->SetSessionGraphOptimizationLevel(options, ORT_DISABLE_ALL));
-  if (profile) {
-    check(ort->EnableProfiling(options, "trace"));
+  if (provider) append_provider(options);
+  if (profile) check(ort->EnableProfiling(options, "trace"));
+  if (profile && !provider) { /* a provider's compiled parts can't be saved */
     check(ort->SetOptimizedModelFilePath(options, "optimized.onnx"));
     check(ort->AddSessionConfigEntry(
         options, "session.optimized_model_external_initializers_file_name", "optimized.data"));
@@ -255,6 +293,13 @@ static void answer_infer(char *line) {
   free(bytes);
 }
 
+static void answer_provider(const char *line) {
+  const char *tab = strchr(line, '\t');
+  provider = (char *)decode_base64(tab ? tab + 1 : "");
+  begin_answer();
+  printf("null}");
+}
+
 static void answer_trace(void) {
   char *path;
   check(ort->SessionEndProfiling(session, allocator, &path));
@@ -284,6 +329,7 @@ int main(int argc, char **argv) {
     size_t count = 0;
     sscanf(line, "[\"%15[a-z]\", [%zu", command, &count);
     if (!strcmp(command, "open")) answer_open(argv);
+    else if (!strcmp(command, "provider")) answer_provider(line);
     else if (!session) fail(command, "the first command is open");
     else if (!strcmp(command, "sample")) answer_sample(count);
     else if (!strcmp(command, "infer")) answer_infer(line);

@@ -39,6 +39,9 @@ class OrtRunnerSession(DeviceSession):
             (file := self.folder / f"input{index}.bin").write_bytes(array.tobytes())
             words += self.upload([file])
         self.start(words)
+        if provider := options.get("provider"):
+            pairs = (word for pair in options["provider_options"].items() for word in pair)
+            self.call("provider", "".join(f"{word}\0" for word in (provider, *pairs)).encode())
         fields = dict(self.call("open"))
         self._is_current = fields.pop("protocol", 1) >= _PROTOCOL
         self._typical_us: float = fields["first_run_us"]
@@ -84,7 +87,8 @@ class OrtRunnerSession(DeviceSession):
     def trace(self, runs: int) -> Trace:
         self.call("sample", runs)
         file = self.download(f"{self.workspace.folder}/{self.call('trace')}")
-        optimized = self.download(f"{self.workspace.folder}/optimized.onnx")
+        is_saved = not self.job.options.get("provider")  # compiled parts can't be saved
+        optimized = self.download(f"{self.workspace.folder}/optimized.onnx") if is_saved else None
         return Trace(runs, events=read_events(file, self.workspace), optimized=optimized)
 
     def finish(self) -> RunFields:

@@ -54,13 +54,15 @@ class VendorProgram(Program):
         self._upload()
         kernels = self._time_runs(_TRIAL_RUNS, runs, profile=True).kernels
         folder, device = self._workspace.folder, self._workspace.device
-        traces = device.run(f"cd {quote(folder)} && ls {OPTIMIZED} {TRACE}_*.json")
+        traces = device.run(f"cd {quote(folder)} && ls {TRACE}_*.json")
         if traces.status:
             return Trace(runs, kernels)
-        optimized, trace = (self._folder / name for name in traces.text.split()[:2])
-        for file in (optimized, trace):
+        trace, optimized = self._folder / traces.text.split()[0], self._folder / OPTIMIZED
+        is_saved = not self._job.options.get("provider")  # compiled parts can't be saved
+        for file in (trace, optimized) if is_saved else (trace,):
             device.pull(f"{folder}/{file.name}", file)
-        return Trace(runs, events=read_events(trace, self._workspace), optimized=optimized)
+        events = read_events(trace, self._workspace)
+        return Trace(runs, events=events, optimized=optimized if is_saved else None)
 
     def benchmark(self, schedule: Schedule) -> Run:
         progress.step(f"Timing with {self._runner.name} on {self._workspace.device.name}")

@@ -11,6 +11,8 @@ from layerscope._analysis.findings.decoding import CUT_OFF, cut_flags, is_decodi
 from layerscope._analysis.kernels import find_output_reshapes
 from layerscope._base.units import plural
 from layerscope._records import CONTRACTIONS, Effect, Finding, Kernel
+from layerscope._records import Run
+from layerscope._base.units import duration, percent
 
 FALLBACK_SHARE = 0.05
 COPY_SHARE = {"NPU": 0.2, "GPU": 0.2, "CPU": 0.35}
@@ -18,7 +20,34 @@ COPY_SHARE = {"NPU": 0.2, "GPU": 0.2, "CPU": 0.35}
 _RKNN_COPIES = "RKNN2 SDK guide 5.2.4"
 
 
+def provider_fallback(run: Run, index: int | None) -> Iterator[Finding]:
+    """Name the layers that the chosen provider leaves to the CPU, however little they take."""
+    if not run.placement or not (left := run.placement.fallbacks) or run.error:
+        return
+    left = tuple(sorted(left, key=lambda fallback: -(fallback.time_us or 0)))
+    types = ", ".join(list(dict.fromkeys(fallback.op or "unknown" for fallback in left))[:3])
+    parts, total = run.placement.parts, run.placement.kernel_sum_us
+    split = f", which splits its work into {parts} parts" if parts > 1 else ""
+    time = duration(run.placement.fallback_us)
+    cost = f": {time} ({percent(run.placement.fallback_us / total)} of the time)" if total else ""
+    name = (run.provider or "").partition(":")[0]
+    yield Finding(
+        "cpu-fallback",
+        f"{name} leaves {plural(len(left), 'operator')} ({types}) to the CPU{split}{cost}.",
+        f"Rewrite these layers with operators that {name} supports, or move them to the end of "
+        "the model, so that the data is transferred only once.",
+        None,
+        "depends",
+        OWN_RULE,
+        layers=tuple(dict.fromkeys(fallback.layer for fallback in left)),
+        run=index,
+    )
+
+
 def cpu_fallback(context: RunContext) -> Iterator[Finding]:
+    if context.run.placement:
+        yield from provider_fallback(context.run, context.run_index)
+        return
     working = context.select(lambda k: not (k.inserted or is_boundary(k) or k.kind == "view"))
     if not context.timed:
         working = sorted(set(working) - find_output_reshapes(context.kernels))

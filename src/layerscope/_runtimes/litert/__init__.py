@@ -2,7 +2,7 @@
 
 from layerscope._readers.formats import TORCH_FORMATS
 from layerscope._records import Advice, Traits
-from layerscope._sessions.job import Runtime, Tool, deferred
+from layerscope._sessions.job import Provider, Runtime, Tool, deferred
 
 RUNTIME = Runtime(
     name="litert",
@@ -13,6 +13,7 @@ RUNTIME = Runtime(
     package="ai_edge_litert",
     distributions=("ai-edge-litert",),
     extra="litert",
+    providers={"cpu": Provider("cpu", splits=False), **{name: Provider(name) for name in ("xnnpack", "gpu", "nnapi", "hexagon", "external")},},
     kernels=deferred(__name__, "kernels.time_kernels"),
     kernels_note="Each operator was timed alone, so nothing was fused and its data was in the "
     "cache. For LiteRT's own profile, give its benchmark_model program with --runner.",

@@ -11,6 +11,8 @@ from layerscope._records import CONTRACTIONS, Graph, Kernel, Op
 from layerscope._request import Source
 from layerscope._sessions.job import Job, plan_run
 from layerscope._sessions.opening import trace_job
+from collections.abc import Mapping
+from typing import Any
 
 
 def time_kernels(
@@ -30,7 +32,7 @@ def time_kernels(
     if logged.kernels:
         kernels = match_log_rows(logged, ran, job.runtime.traits).kernels
     else:
-        timed = [_kernel(parts[row["index"]], row["time_us"]) for row in rows]
+        timed = [_kernel(parts[row["index"]], row) for row in rows]
         hints = [[op.name for op in parts[row["index"]]] for row in rows]
         kernels = assign_kernels_to_ops(timed, ran, hints)
     if is_native or graph is None:
@@ -53,13 +55,16 @@ def _restore_paths(ran: Graph, source: Graph) -> Graph:
     return replace(ran, ops=tuple(map(restore, ran.ops)))
 
 
-def _kernel(ops: list[Op], time_us: float) -> Kernel:
+def _kernel(ops: list[Op], row: Mapping[str, Any]) -> Kernel:
     main, last = max(ops, key=lambda op: cost(op) or (0, 0)), ops[-1]
+    details = {"delegated": float(row["part"] is not None)} if "part" in row else {}
+    details |= {"part": row["part"]} if details.get("delegated") else {}
     return Kernel(
         last.name,
         last.op,
         main.kind,
-        time_us,
+        row["time_us"],
+        details=details,
         function=main.attrs.get("function"),
         input_shapes=tuple(tensor.shape for tensor in main.inputs),
         output_shapes=tuple(tensor.shape for tensor in last.outputs),

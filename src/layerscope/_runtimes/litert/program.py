@@ -9,9 +9,27 @@ def build_flags(call: Invocation) -> list[str]:
     flags = [f"--graph={call.model}", f"--num_runs={call.runs}", "--min_secs=0"]
     flags += ["--max_secs=1000000", f"--warmup_runs={call.warmup}", "--warmup_min_secs=0"]
     flags += [f"--num_threads={call.threads}", *_describe_inputs(call)]
+    flags += _choose_delegate(call)
     if call.profile:
         is_litert_2 = "--enable_op_profiling" in call.ignored
         flags.append("--use_profiler=true" if is_litert_2 else "--enable_op_profiling=true")
+    return flags
+
+
+def _choose_delegate(call: Invocation) -> list[str]:
+    """Turn on one delegate, and turn off XNNPACK, which would take what that one leaves."""
+    if not (provider := call.job.options.get("provider")):
+        return []
+    options = dict(call.job.options["provider_options"])
+    flags = [f"--use_xnnpack={str(provider == 'xnnpack').lower()}"]
+    if provider == "external":
+        flags.append(f"--external_delegate_path={options.pop('library', '')}")
+        pairs = ";".join(f"{key}:{value}" for key, value in options.items())
+        return flags + [f"--external_delegate_options={pairs}"] * bool(pairs)
+    flags += [f"--use_{provider}=true"] * (provider not in ("cpu", "xnnpack"))
+    flags += [f"--{key}={value}" for key, value in options.items()]
+    if unknown := [name for flag in flags if (name := flag.partition("=")[0]) in call.ignored]:
+        raise LayerscopeError(f"This benchmark_model has no {unknown[0]}. Use another build.")
     return flags
 
 

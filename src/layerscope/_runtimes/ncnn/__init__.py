@@ -2,7 +2,7 @@
 
 from layerscope._readers.formats import TORCH_FORMATS
 from layerscope._records import Advice, Traits
-from layerscope._sessions.job import Runtime, Tool, deferred
+from layerscope._sessions.job import Provider, Runtime, Tool, deferred
 
 RUNTIME = Runtime(
     name="ncnn",
@@ -13,6 +13,7 @@ RUNTIME = Runtime(
     package="ncnn",
     distributions=("ncnn",),
     extra="ncnn",
+    providers={"cpu": Provider("", splits=False), "vulkan": Provider("vulkan")},
     converter="pnnx",
     expose_taps=deferred(__name__, "taps.expose_taps"),
     kernels=deferred(__name__, "kernels.time_kernels"),

@@ -20,7 +20,7 @@ def time_kernels(
     layers = {layer.tops[0]: layer for layer in read_layers(job.files[0])}
     with trace_job(job, runs, timeout) as trace:
         rows = [(layers[row["blob"]], row) for row in trace.events]
-    timed = [_kernel(layer, row["times"]) for layer, row in rows] or list(trace.kernels)
+    timed = [_kernel(layer, row["times"], row.get("delegated")) for layer, row in rows] or list(trace.kernels)
     if graph and not job.converted:
         return assign_kernels_to_ops(timed, graph, [[kernel.name] for kernel in timed])
     if graph is None:
@@ -37,9 +37,12 @@ def time_kernels(
     return assign_paired_kernels(timed, graph, hints)
 
 
-def _kernel(layer: Layer, times: Sequence[float]) -> Kernel:
+def _kernel(layer: Layer, times: Sequence[float], delegated: bool | None) -> Kernel:
     kind, function = classify(layer.type, layer.name)
     kernel = Kernel(layer.name, layer.type, kind, median(times), function=function)
+    if delegated is not None:
+        unit = "GPU" if delegated else "CPU"
+        kernel = replace(kernel, unit=unit, details={"delegated": float(delegated)})
     # Split only hands one blob to several readers.
     return replace(kernel, kind="view", inserted=True) if layer.type == "Split" else kernel
 

@@ -20,6 +20,7 @@ from layerscope._readers.ncnn.param import read_layers
 from layerscope._readers.ncnn.weights import weights_file
 from layerscope._request import Array, Loaded
 from layerscope._sessions.job import Job
+from layerscope._base.errors import LayerscopeError, RunError
 
 # fmt: off
 _PNNX_TYPES = {
@@ -39,9 +40,21 @@ def prepare(job: Job, folder: Path) -> Job:
     )
     if loaded.format == "ncnn":
         return _prepare_native(job)
-    pnnx = _pnnx()
     # pnnx reads traces only, and crashes on a module that was scripted.
-    model = as_onnx(loaded, folder) if hasattr(loaded.module, "inlined_graph") else loaded
+    if loaded.format == "onnx" or hasattr(loaded.module, "inlined_graph"):
+        return _convert_model(job, as_onnx(loaded, folder), folder)
+    try:
+        return _convert_model(job, loaded, folder)
+    except RunError as error:
+        try:
+            job = _convert_model(job, as_onnx(loaded, folder), folder)
+        except LayerscopeError:
+            raise error from None
+    return replace(job, notes=("The direct conversion failed, so this one went through ONNX.",))
+
+
+def _convert_model(job: Job, model: Loaded, folder: Path) -> Job:
+    loaded, target, pnnx = job.loaded, job.target, _pnnx()
     progress.step(f"Converting {loaded.name} for ncnn")
     feeds = _readers.feeds(model)
     arguments = [f"inputshape={_shapes(feeds)}", f"fp16={target.fp16:d}"]

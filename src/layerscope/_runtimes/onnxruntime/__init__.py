@@ -2,7 +2,7 @@
 
 from layerscope._readers.formats import TORCH_FORMATS
 from layerscope._records import Traits
-from layerscope._sessions.job import Runtime, Tool, deferred
+from layerscope._sessions.job import Provider, Runtime, Tool, deferred
 
 RUNTIME = Runtime(
     name="onnxruntime",
@@ -13,6 +13,7 @@ RUNTIME = Runtime(
     package="onnxruntime",
     distributions=("onnxruntime", "onnxruntime-gpu"),
     cuda=True,
+    providers={"cpu": Provider("", splits=False), "xnnpack": Provider("Xnnpack", threads_option="intra_op_num_threads"), "nnapi": Provider("Nnapi"), "qnn": Provider("QNN"), "coreml": Provider("CoreML"), "directml": Provider("Dml"), "dml": Provider("Dml"), "tensorrt": Provider("Tensorrt"), "openvino": Provider("OpenVINO", threads_option="num_of_threads"),},
     kernels=deferred(__name__, "kernels.time_kernels"),
     write=deferred(__name__, "prepare.write"),
     tool=Tool(

@@ -23,6 +23,8 @@ from layerscope._records import Graph, Kernel, Kind
 from layerscope._request import Loaded
 from layerscope._sessions.job import Job
 from layerscope._sessions.opening import trace_job
+from typing import Any
+from layerscope._analysis.matching.partitions import fill_partitions
 
 _MOVES = ("view", "copy")
 _MAX_HOPS = 8
@@ -43,6 +45,8 @@ def _assign_by_stamps(
         _names(kernel, node, user, known)
         for kernel, node in zip(kernels, _nodes_of(kernels, nodes), strict=True)
     ]
+    if partitions := [index for index, kernel in enumerate(kernels) if "part" in kernel.details]:
+        hints = fill_partitions(hints, partitions, graph)
     edges = {known[name] for node in nodes for name in node.output if name in known}
     return tuple(
         replace(
@@ -114,6 +118,27 @@ def time_kernels(
                 return trace.kernels
             nodes = list(read_structure(trace.optimized).graph.node) if trace.optimized else []
     timed = trace_kernels(_select_runs(trace.events, runs))
+    if provider := job.options.get("provider"):
+        timed = _mark_delegated(timed, trace.events, f"{provider}ExecutionProvider")
     ran = graph if graph and model is job.loaded else _readers.read(model)
     kernels = _assign_by_stamps(timed, nodes, originals, ran)
     return kernels if graph is None or ran is graph else map_to_source_graph(kernels, ran, graph)
+
+
+def _mark_delegated(
+    kernels: Sequence[Kernel], events: Sequence[Mapping[str, Any]], provider: str
+) -> tuple[Kernel, ...]:
+    """Mark what the provider ran. A kernel of no standard type is a part that it compiled."""
+    taken = {
+        event["name"].removesuffix("_kernel_time")
+        for event in events
+        if event.get("args", {}).get("provider") == provider
+    }
+
+    def mark(index: int, kernel: Kernel) -> Kernel:
+        details = {**kernel.details, "delegated": float(kernel.name in taken)}
+        if kernel.name in taken and kernel.kind == "unknown" and not STAMP.search(kernel.name):
+            details["part"] = index
+        return replace(kernel, details=details)
+
+    return tuple(mark(index, kernel) for index, kernel in enumerate(kernels))

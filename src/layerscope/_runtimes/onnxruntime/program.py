@@ -32,8 +32,11 @@ def list_files(job: Job, folder: Path) -> dict[str, Path]:
 
 def build_flags(call: Invocation) -> list[str]:
     """It writes each run's time to the file that is named last."""
-    flags = ["-e", "cpu", "-m", "times", "-r", str(call.warmup + call.runs), "-s"]
+    provider, options = call.job.options.get("provider"), call.job.options.get("provider_options")
+    flags = ["-e", (provider or "cpu").lower(), "-m", "times", "-r", str(call.warmup + call.runs), "-s"]
     flags += ["-x", str(call.threads)]
     flags += ["-I", "-S", "1"] if _can_make_inputs(call.job) else []
-    flags += ["-p", TRACE, "-u", OPTIMIZED] if call.profile else []
+    flags += ["-i", " ".join(map("|".join, options.items()))] if options else []
+    flags += ["-p", TRACE] if call.profile else []
+    flags += ["-u", OPTIMIZED] if call.profile and not provider else []
     return [*flags, call.model, RESULTS]

@@ -2,7 +2,7 @@
 
 from layerscope._readers.formats import TORCH_FORMATS
 from layerscope._records import Traits
-from layerscope._sessions.job import Runtime, deferred
+from layerscope._sessions.job import Provider, Runtime, deferred
 
 RUNTIME = Runtime(
     name="openvino",
@@ -13,6 +13,7 @@ RUNTIME = Runtime(
     package="openvino",
     distributions=("openvino",),
     extra="openvino",
+    providers={name: Provider(name.upper(), splits=False) for name in ("cpu", "gpu", "npu")},
     expose_taps=deferred(__name__, "taps.expose_taps"),
     kernels=deferred(__name__, "kernels.time_kernels"),
     write=deferred(__name__, "prepare.write"),

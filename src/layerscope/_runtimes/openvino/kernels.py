@@ -69,7 +69,7 @@ def _kernel(row: Mapping[str, Any], originals: Mapping[str, str]) -> Kernel:
         kind,
         row["time_us"],
         function=function,
-        unit="CPU",
+        unit=row["unit"],
         inserted=is_inserted(row["op"], name) or not any(row["origins"]),
         dtype=dtype_name(row["precision"]),
         details={"implementation": row["implementation"]},

@@ -15,14 +15,14 @@ from . import Arrays, Json, Spec
 # Boards with an old Python have LiteRT under its old name.
 _OLD = not find_spec("ai_edge_litert") and find_spec("tflite_runtime")
 _PACKAGE = importlib.import_module("tflite_runtime" if _OLD else "ai_edge_litert")
-Interpreter = importlib.import_module(f"{_PACKAGE.__name__}.interpreter").Interpreter
+_API = importlib.import_module(f"{_PACKAGE.__name__}.interpreter")
 
 
 class Adapter:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._threads = spec.threads or host.usable_cores()
-        self._interpreter = interpreter = Interpreter(spec.files[0], num_threads=self._threads)
+        self._interpreter = interpreter = self._open(model_path=spec.files[0])
         self._inputs, self._outputs = _ports(interpreter, bool(spec.options.get("numbered")))
         self._is_allocated = False
         self._set_inputs(spec.feeds)
@@ -57,10 +57,44 @@ class Adapter:
         spec = self._spec
         pairs = zip(self._inputs, spec.feeds.values())
         feeds = {port["index"]: array.astype(port["dtype"]) for port, array in pairs}
-        return time_operators(spec.files[0], feeds, spec.options["operators"], runs, self._start)
+        rows = time_operators(spec.files[0], feeds, spec.options["operators"], runs, self._start)
+        if "provider" not in spec.options:
+            return rows
+        parts = self._find_parts()
+        return [{**row, "part": parts.get(row["index"])} for row in rows]
 
     def _start(self, content: bytes) -> Any:
-        return Interpreter(model_content=content, num_threads=self._threads)
+        return self._open(model_content=content)
+
+    def _open(self, **model: object) -> Any:
+        provider = self._spec.options.get("provider", "xnnpack")
+        options = dict(self._spec.options.get("provider_options", {}))
+        if provider != "xnnpack":
+            builtin = _API.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+            model["experimental_op_resolver_type"] = builtin
+        if "library" in options:
+            model["experimental_delegates"] = [_API.load_delegate(options.pop("library"), options)]
+        elif options or provider not in ("xnnpack", "cpu"):
+            raise RuntimeError(
+                "In Python, LiteRT has xnnpack and cpu, with no options. Give another delegate's "
+                "file as --provider external:library=FILE.so, or use --runner benchmark_model."
+            )
+        return _API.Interpreter(**model, num_threads=self._threads)
+
+    def _find_parts(self) -> dict[int, int]:
+        """Return the number of the delegate's part, for each operator that it took."""
+        nodes = self._interpreter._get_ops_details()  # there is no public way to ask
+        own = [node for node in nodes if node["op_name"] != "DELEGATE"]
+        producers = {tensor: node for node in own for tensor in node["outputs"]}
+        parts = {}
+        for number, part in enumerate(node for node in nodes if node["op_name"] == "DELEGATE"):
+            pending, edge = list(part["outputs"]), set(part["inputs"])
+            while pending:
+                node = producers.get(tensor := pending.pop())
+                if node and tensor not in edge and node["index"] not in parts:
+                    parts[node["index"]] = number
+                    pending += list(node["inputs"])
+        return parts
 
     def facts(self) -> Json:
         return {"threads": self._threads, "environment": {"litert": _PACKAGE.__version__}}

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _RAW = 1  # extract a blob as it is stored, without unpacking or widening it
 _BATCHES = hasattr(ncnn.Mat, "batch")
+_CPU_TYPE = 3
+_SOFTWARE_GPU = "This Vulkan device is software on the CPU, so its time says nothing about a GPU."
 _STORED_ONLY = "The weights are float16, but ncnn computes in float32 on this CPU."
 _HELD_BACK = (
     "ncnn was held to float32. Its default on this CPU is float16: add --fp16 to time that."
@@ -30,7 +32,10 @@ class Adapter:
         self._fp16 = bool(spec.options.get("fp16"))
         self._light = not spec.options.get("keep_blobs")
         self._net = net = ncnn.Net()
-        net.opt.use_vulkan_compute = False
+        self._gpu = _find_gpu(spec.options) if spec.options.get("provider") else None
+        net.opt.use_vulkan_compute = self._gpu is not None
+        if self._gpu is not None:
+            net.set_vulkan_device(self._gpu)
         # By default ncnn rounds to 16 bits where it can, on x86 too. Here that has to be asked for.
         net.opt.use_fp16_storage = net.opt.use_fp16_packed = self._fp16
         net.opt.use_fp16_arithmetic = self._fp16
@@ -71,6 +76,9 @@ class Adapter:
         names = [blob.name for blob in self._net.blobs()]
         layers = [one for one in self._net.layers() if one.type != "Input" and one.tops]
         rows: list[Json] = [{"blob": names[one.tops[0]], "times": []} for one in layers]
+        if self._gpu is not None:
+            for row, layer in zip(rows, layers):
+                row["delegated"] = self._net.opt.use_vulkan_compute and layer.support_vulkan
         for _ in range(runs + 1):
             extractor = self._extractor(light=False)
             for row in rows:
@@ -82,13 +90,32 @@ class Adapter:
         return [{**row, "times": row["times"][1:]} for row in rows]
 
     def facts(self) -> Json:
-        facts = {"threads": self._net.opt.num_threads, "environment": {"ncnn": ncnn.__version__}}
+        facts: Json = {"threads": self._net.opt.num_threads, "environment": {"ncnn": ncnn.__version__}}
         has_fp16 = ncnn.cpu_support_arm_asimdhp()
-        if self._fp16 and not has_fp16:
+        if self._gpu is not None:
+            gpu = ncnn.get_gpu_info(self._gpu)
+            facts["environment"]["gpu"] = gpu.device_name()
+            facts["notes"] = [_SOFTWARE_GPU] if gpu.type() == _CPU_TYPE else []
+        elif self._fp16 and not has_fp16:
             facts["notes"] = [_STORED_ONLY]
         elif has_fp16 and not self._fp16:
             facts["notes"] = [_HELD_BACK]
         return facts
+
+
+def _find_gpu(options: Json) -> int:
+    """Return the number of the Vulkan device. Without one, ncnn would silently use the CPU."""
+    settings = dict(options["provider_options"])
+    count = ncnn.get_gpu_count() if hasattr(ncnn, "get_gpu_count") else 0
+    wanted = settings.pop("device", str(ncnn.get_default_gpu_index() if count else 0))
+    if settings:
+        raise RuntimeError(f"vulkan has no option {min(settings)}. Its only one is device=NUMBER.")
+    if wanted not in map(str, range(count)):
+        raise RuntimeError(
+            f"ncnn finds {count} Vulkan devices, so it can't use device {wanted}. Install a Vulkan "
+            "driver and a build of ncnn with Vulkan, or leave out --provider."
+        )
+    return int(wanted)
 
 
 def _extract(extractor: ncnn.Extractor, name: str, form: int = 0) -> ncnn.Mat:

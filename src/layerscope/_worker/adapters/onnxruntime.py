@@ -1,4 +1,4 @@
-"""Options: `optimize` (the runtime's own graph optimisation, on by default) and `profile`."""
+"""Options: `optimize` (the runtime's own, on by default), `profile`, `provider` and its options."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ import onnxruntime
 
 from .. import host
 from . import Arrays, Json, Spec, name_tensors
+import io
+from contextlib import redirect_stdout
 
-_CUDA = "CUDAExecutionProvider"
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _NO_CUDA = (
     "ONNX Runtime can't use CUDA here and would fall back to the CPU. Install onnxruntime-gpu "
     "in place of onnxruntime, with a CUDA and cuDNN that suit it, or use --device cpu."
@@ -25,13 +27,15 @@ class Adapter:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._threads = spec.threads or _default_threads()
-        self.optimized = os.path.join(spec.folder, "optimized.onnx")
+        provider = spec.options.get("provider")
+        # A provider's compiled parts can't be saved.
+        self.optimized = None if provider else os.path.join(spec.folder, "optimized.onnx")
         self._exact_session: onnxruntime.InferenceSession | None = None
         self._gpu_before: int | None = None
         self._gpu_bytes: int | None = None
         onnxruntime.set_default_logger_severity(4)
         if spec.gpu is None:
-            self._session = self._open(["CPUExecutionProvider"])
+            self._session = self._open_on(provider) if provider else self._open([_CPU])
             self.run: Callable[[], object] = partial(self._session.run, None, spec.feeds)
         else:
             self._open_on_gpu(spec.gpu)
@@ -45,10 +49,29 @@ class Adapter:
         if self._spec.options.get("profile"):
             options.enable_profiling = True
             options.profile_file_prefix = os.path.join(self._spec.folder, "trace")
+        if self._spec.options.get("profile") and self.optimized:
             options.optimized_model_filepath = self.optimized
             key = "session.optimized_model_external_initializers_file_name"
             options.add_session_config_entry(key, "optimized.data")
         return onnxruntime.InferenceSession(self._spec.files[0], options, providers=providers)
+
+    def _open_on(self, provider: str) -> onnxruntime.InferenceSession:
+        """Open the model on a provider. By itself the runtime would use the CPU with a warning."""
+        name, available = f"{provider}ExecutionProvider", onnxruntime.get_available_providers()
+        if name not in available:
+            raise RuntimeError(
+                f"This ONNX Runtime has no {name}, only {', '.join(available)}. Install a build "
+                "that has it. If that is in another environment, give its --python."
+            )
+        settings = self._spec.options["provider_options"]
+        printed = io.StringIO()
+        with redirect_stdout(printed):
+            session = self._open([(name, settings), _CPU])
+        if name not in session.get_providers():
+            cause = " ".join(printed.getvalue().replace("*", "").split("Falling back")[0].split())
+            raise RuntimeError(f"{name} could not start. Check its options and drivers. {cause}")
+        session.disable_fallback()
+        return session
 
     def _open_on_gpu(self, index: int) -> None:
         """Keep the inputs and outputs on the GPU, as for torch, so that no copy is timed."""

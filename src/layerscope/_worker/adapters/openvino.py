@@ -1,6 +1,6 @@
-"""Runs an ONNX or .xml model on the CPU, tuned for latency.
+"""Runs an ONNX or .xml model, tuned for latency.
 
-Options: `profile`, `fp16`, `int8` (the model was quantised) and `optimize` (off holds float32).
+Options: `provider`, `profile`, `fp16`, `int8` (the model was quantised) and `optimize` (off holds float32).
 """
 
 from __future__ import annotations
@@ -28,12 +28,14 @@ class Adapter:
         self._int8 = bool(spec.options.get("int8"))
         settings: Json = {"PERFORMANCE_HINT": "LATENCY"}
         settings["PERF_COUNT"] = bool(spec.options.get("profile"))
-        if spec.threads:
+        self._device = spec.options.get("provider", "CPU")
+        if spec.threads and self._device == "CPU":
             settings["INFERENCE_NUM_THREADS"] = spec.threads
         if self._fp16:
             settings["INFERENCE_PRECISION_HINT"] = "f16"
         if not spec.options.get("optimize", True):
             settings["INFERENCE_PRECISION_HINT"] = "f32"
+        settings.update(spec.options.get("provider_options", {}))
         self._file, self._settings = spec.files[0], settings
         self._shapes = [array.shape for array in spec.feeds.values()]
         self._model = self._compile(spec.feeds)
@@ -44,13 +46,18 @@ class Adapter:
 
     def _compile(self, feeds: Arrays | None) -> openvino.CompiledModel:
         """Compile for the shapes of `feeds`, or else for those that the file declares."""
+        core = openvino.Core()
+        if self._device != "CPU" and not any(self._device in d for d in core.available_devices):
+            raise RuntimeError(
+                f"OpenVINO finds no {self._device} here, only {', '.join(core.available_devices)}. "
+                "Install its driver, or choose another --provider."
+            )
         try:
-            core = openvino.Core()
             model = core.read_model(self._file)
             if feeds:
                 shapes = (openvino.PartialShape(list(a.shape)) for a in _in_order(model, feeds))
                 model.reshape(dict(enumerate(shapes)))
-            return core.compile_model(model, "CPU", self._settings)
+            return core.compile_model(model, self._device, self._settings)
         except RuntimeError as error:
             raise RuntimeError(_cause(str(error))) from error
 
@@ -87,16 +94,22 @@ class Adapter:
             {
                 "name": name,
                 "op": op,
+                "unit": self._device,
                 "time_us": max((mean * (done + runs) - before[name][1] * done) / runs, 0),
-                "origins": nodes[name]["originalLayersNames"].split(","),
-                "precision": nodes[name]["runtimePrecision"],
-                "implementation": nodes[name]["primitiveType"],
+                "origins": nodes[name].get("originalLayersNames", "").split(","),
+                "precision": nodes[name].get("runtimePrecision", ""),
+                "implementation": nodes[name].get("primitiveType", ""),
             }
             for name, (op, mean) in _mean_times(request).items()
             if name in nodes and name in before
         ]
 
     def facts(self) -> Json:
+        environment = {"openvino": openvino.__version__.partition("-")[0]}
+        if self._device != "CPU":
+            hinted = self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+            precision = "int8" if self._int8 else _PRECISIONS.get(hinted)
+            return {"precision": precision, "environment": environment}
         precision = self._precision()
         notes = []
         if self._int8 and precision != "int8":
@@ -109,7 +122,7 @@ class Adapter:
             "threads": int(self._model.get_property("INFERENCE_NUM_THREADS")),
             "precision": "int8" if self._int8 else precision,
             "notes": notes,
-            "environment": {"openvino": openvino.__version__.partition("-")[0]},
+            "environment": environment,
         }
 
     def _precision(self) -> str | None:
