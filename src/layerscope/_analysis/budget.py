@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -83,6 +84,17 @@ def limit_checks(
             yield _check(name, model.name, _model_figure(name, model, precision), limit)
         for subject in dict.fromkeys(run.model for run in runs if not report.model_of(run)):
             yield _check(name, subject, _Figure(None), limit)
+
+
+def mark_within_budget(report: ReportData, limits: Mapping[str, float]) -> tuple[Run, ...]:
+    """Return the runs, each saying whether it and its model meet all the limits."""
+
+    def mark(run: Run) -> Run:
+        model = report.model_of(run)
+        row = ReportData(report.command, (model,) if model else (), (run,))
+        return replace(run, within_budget=all(c.passed for c in limit_checks(row, limits, False)))
+
+    return tuple(run if run.error else mark(run) for run in report.runs)
 
 
 def _accuracy_check(run: Run, least: float) -> Check:

@@ -8,6 +8,7 @@ from layerscope._api.report import Report
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._measure.table import measure_table
+from layerscope._measure.targets import ALL_RUNTIMES
 from layerscope._request import ModelOptions, Schedule, Source, Target, TargetOptions
 from layerscope._request.data.options import (
     Classes,
@@ -16,7 +17,7 @@ from layerscope._request.data.options import (
     MetricChoice,
     make_repeatable,
 )
-from layerscope._request.target import parse_counts, parse_list
+from layerscope._request.target import parse_counts, parse_list, parse_providers
 
 
 def bench(
@@ -27,6 +28,8 @@ def bench(
     device: str | Sequence[str] | None = None,
     threads: int | str | Sequence[int | str] | None = None,
     batch: int | str | Sequence[int | str] | None = None,
+    size: int | str | Sequence[int | str] | None = None,
+    provider: str | Sequence[str] | None = None,
     warmup: int | None = None,
     runs: int | None = None,
     timeout: float | None = None,
@@ -43,7 +46,7 @@ def bench(
     classes: Classes | None = None,
     **options: Unpack[ModelOptions],
 ) -> Report:
-    """Measure latency and memory for each model x batch x runtime x device x thread count.
+    """Measure latency and memory for every combination of the models and the settings.
 
     `models` is one model or a list. Each row is one of `report.runs`; a row that fails has its
     `error` set, and the others go on. A converted model gets a check of its outputs. With `data`,
@@ -61,9 +64,11 @@ def bench(
         fp16=fp16,
         calibration=None if calibration is None else make_repeatable(calibration),
     )
+    names = [n if n == ALL_RUNTIMES else _runtimes.check_name(n) for n in parse_list(runtime)]
     targets = [
-        Target(name and _runtimes.check_name(name), where, count or None, **shared)
-        for name in parse_list(runtime) or [""]
+        Target(name, where, count or None, provider=unit or None, **shared)
+        for name in names or [""]
+        for unit in parse_providers(provider) or [""]
         for where in parse_list(device) or ["cpu"]
         for count in parse_counts("--threads", threads) or [0]
     ]
@@ -71,5 +76,6 @@ def bench(
     if not given:
         raise LayerscopeError("There is no model to measure. Give at least one.")
     sources = [Source.of(model, input, options) for model in given]
-    table = measure_table(sources, parse_counts("--batch", batch), targets, schedule, samples)
+    batches, sizes = parse_counts("--batch", batch), parse_counts("--size", size)
+    table = measure_table(sources, batches, targets, schedule, samples, sizes)
     return add_budget_checks(Report(**vars(table)), limits)

@@ -23,6 +23,7 @@ def compare(
     runtime: str | None = None,
     device: str = "cpu",
     threads: int | None = None,
+    provider: str | None = None,
     max_regression: str | float | None = None,
     ignore_outputs: bool = False,
     warmup: int | None = None,
@@ -46,7 +47,7 @@ def compare(
     """
     limits, schedule = parse_regression(max_regression), Schedule(warmup, runs, timeout)
     named = _runtimes.check_name(runtime) if runtime else ""
-    target = Target(named, device, threads, runner, python, cores, chip)
+    target = Target(named, device, threads, runner, python, cores, chip, provider=provider)
     samples = DataOptions.parse(data, metric, max_drop, classes)
     if is_report(a) or is_report(b):
         if input is not None or samples or target != Target("") or schedule != Schedule():

@@ -28,6 +28,7 @@ def optimize(
     runtime: str | None = None,
     device: str = "cpu",
     threads: int | None = None,
+    provider: str | None = None,
     fix_shapes: bool = False,
     dynamic: bool = False,
     outputs: str | Sequence[str] | None = None,
@@ -66,7 +67,9 @@ def optimize(
     if dynamic and fix_shapes:
         raise LayerscopeError("--dynamic and --fix-shapes exclude each other. Choose one.")
     schedule = Schedule(warmup, runs, timeout)
-    target = Target(_onnx_runtime(runtime), device, threads, runner, python, cores, chip)
+    target = Target(
+        _onnx_runtime(runtime), device, threads, runner, python, cores, chip, provider=provider
+    )
     flags = OptimizeOptions.parse(
         only,
         apply,

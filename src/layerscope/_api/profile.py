@@ -1,5 +1,3 @@
-import tempfile
-from pathlib import Path
 from typing import Unpack
 
 from layerscope import _readers, _runtimes
@@ -7,12 +5,13 @@ from layerscope._analysis.budget import Budget, parse_budget
 from layerscope._analysis.model import analyse
 from layerscope._api.limits import add_budget_checks
 from layerscope._api.report import Report
-from layerscope._base.files import PathLike
+from layerscope._base.files import PathLike, scratch_folder
 from layerscope._measure.accuracy_checks import add_row_accuracy, plan_accuracy
 from layerscope._measure.advice import add_findings, parse_chip
 from layerscope._measure.kernels import add_kernels, find_rewrites, recount_profiled_run
 from layerscope._measure.latency import measure
 from layerscope._measure.output_checks import check_conversion
+from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._readers.samples import load_with_data
 from layerscope._records import View
 from layerscope._render.rows import check_view
@@ -27,6 +26,7 @@ def profile(
     runtime: str | None = None,
     device: str = "cpu",
     threads: int | None = None,
+    provider: str | None = None,
     warmup: int | None = None,
     runs: int | None = None,
     timeout: float | None = None,
@@ -60,14 +60,28 @@ def profile(
     samples = DataOptions.parse(data, metric, classes=classes)
     limits = parse_budget(budget, timed=True, has_data=samples is not None)
     named = _runtimes.check_name(runtime) if runtime else ""
-    target = Target(named, device, threads, runner, python, cores, chip, int8, fp16, calibration)
+    target = Target(
+        named,
+        device,
+        threads,
+        runner,
+        python,
+        cores,
+        chip,
+        int8,
+        fp16,
+        calibration,
+        provider=provider,
+    )
     peaks = parse_chip(chip, precision)
-    loaded, dataset = load_with_data(Source.of(model, input, options), samples)
+    source = Source.of(model, input, options)
+    try_load_in_subprocess(source, timeout)
+    loaded, dataset = load_with_data(source, samples)
     graph = _readers.read(loaded) if _readers.can_read(loaded) else None
-    with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
-        target, evaluator = plan_accuracy(loaded, dataset, samples, target, Path(folder), timeout)
-        job = _runtimes.prepare(loaded, target, Path(folder))
-        run, checks = check_conversion(job, measure([job], schedule)[0], Path(folder))
+    with scratch_folder() as folder:
+        target, evaluator = plan_accuracy(loaded, dataset, samples, target, folder, timeout)
+        job = _runtimes.prepare(loaded, target, folder)
+        run, checks = check_conversion(job, measure([job], schedule)[0], folder)
         run, checks = add_row_accuracy(run, checks, job, evaluator)
         run = run if run.error else add_kernels(run, job, graph, timeout)
         if graph:

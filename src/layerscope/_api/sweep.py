@@ -17,6 +17,7 @@ from layerscope._measure.sweep.models import expand_model_names
 from layerscope._measure.sweep.pools import on_cluster, on_this_machine
 from layerscope._measure.sweep.store import Store
 from layerscope._measure.sweep.task import Task
+from layerscope._measure.targets import ALL_RUNTIMES
 from layerscope._records import ReportData
 from layerscope._request import ModelOptions, Schedule, Target
 from layerscope._request.target import DEFAULT_TIMEOUT_S, parse_counts, parse_list
@@ -78,13 +79,14 @@ def _check(command: str, jobs: int | None, options: Mapping[str, Any]) -> None:
         if command != "bench":
             raise LayerscopeError(f"--{name} is for timing. Write: layerscope sweep bench ...")
     for runtime in parse_list(options.get("runtime")):
-        _runtimes.check_name(runtime)
+        if runtime != ALL_RUNTIMES:
+            _runtimes.check_name(runtime)
     for device in parse_list(options.get("device")):
         Target("", device)
     parse_counts("--threads", options.get("threads"))
     Schedule(options.get("warmup"), options.get("runs"))
-    if "batch" in options:
-        raise LayerscopeError("A sweep has one batch size for each model. Give it in --input.")
+    if options.keys() & {"batch", "size"}:
+        raise LayerscopeError("A sweep has one input shape for each model. Give it in --input.")
 
 
 def _plan_tasks(
@@ -98,7 +100,7 @@ def _plan_tasks(
     whole = limit or DEFAULT_TIMEOUT_S
     if command == "bench":
         options = {**options, "timeout": limit}
-        for name in ("runtime", "device", "threads"):
+        for name in ("runtime", "device", "threads", "provider"):
             whole *= len(parse_list(options.get(name))) or 1
         whole += DEFAULT_TIMEOUT_S
     return [

@@ -9,6 +9,7 @@ command = report_command(
     *o.DATA,
     *o.TARGETS,
     o.BATCHES,
+    o.SIZES,
     *o.TIMING,
     o.BUDGET,
     o.CHIP,

@@ -12,6 +12,7 @@ command = report_command(
     o.RUNTIME,
     o.DEVICE,
     o.THREADS,
+    o.PROVIDER,
     o.limits(
         "max_regression",
         "PERCENT",

@@ -10,6 +10,7 @@ command = report_command(
     option("runtime", str, "NAME", "Time on onnxruntime (the default), openvino, ncnn or rknn."),
     o.DEVICE,
     o.THREADS,
+    o.PROVIDER,
     switch("fix_shapes", "Pin dynamic dimensions to the input's."),
     o.DYNAMIC,
     o.OUTPUTS,

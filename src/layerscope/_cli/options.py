@@ -88,19 +88,26 @@ _SEVERAL = "Repeat it or use commas for several."
 
 RUNTIME = option("runtime", str, "NAME", f"{_RUNTIMES} The default is the model's own.")
 DEVICE = option("device", str, "NAME", _DEVICES)._replace(default="cpu")
+_PROVIDER = (
+    "ONNX Runtime's execution provider, LiteRT's delegate, OpenVINO's device or ncnn's vulkan, "
+    "with any options as NAME:KEY=VALUE,KEY=VALUE."
+)
+PROVIDER = option("provider", str, "NAME", _PROVIDER)
 THREADS = option("threads", int, "N", "The runtime's threads.")
 TARGETS = (
-    option("runtime", list[str], "NAME", f"{_RUNTIMES} {_SEVERAL}"),
+    option("runtime", list[str], "NAME", f"{_RUNTIMES} Or all. {_SEVERAL}"),
+    option("provider", list[str], "NAME", f"{_PROVIDER} {_SEVERAL}"),
     option("device", list[str], "NAME", f"{_DEVICES} {_SEVERAL}"),
     option("threads", list[str], "N", f"The runtime's threads. {_SEVERAL}"),
 )
 BATCHES = option("batch", list[str], "N", f"The batch size. {_SEVERAL}")
+SIZES = option("size", list[str], "N", f"An image's side or a sequence's length. {_SEVERAL}")
 TIMING = (
     option("warmup", int, "N", "Untimed runs first. The default is until the time is steady."),
     option("runs", int, "N", "Timed runs. The default fills about two seconds."),
     option("timeout", float, "SECONDS", "Stop a measurement after this long."),
     option("runner", Path, "PATH", "A benchmark program to run on the device."),
-    option("python", str, "PATH", "The interpreter on an ssh board, or that of rknn-toolkit2."),
+    option("python", str, "PATH", "The interpreter of a board, a provider or rknn-toolkit2."),
     option("cores", str, "LIST", "Pin to these cores, such as 4-7."),
 )
 LOWER_PRECISION = (

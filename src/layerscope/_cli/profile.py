@@ -10,6 +10,7 @@ command = report_command(
     o.RUNTIME,
     o.DEVICE,
     o.THREADS,
+    o.PROVIDER,
     *o.TIMING,
     o.CHIP,
     o.PRECISION,

@@ -86,6 +86,8 @@ def add_findings(
             peaks = None
         elif logged or traits.rockchip_npu or (peaks and _runs_on(run, peaks)):
             run = _add_listed_roofline(run, peaks, precision, work)
+        elif target and target.provider_name not in ("", "cpu", "xnnpack"):
+            peaks = None  # the probes would measure the CPU, and not what ran the model
         else:
             run, peaks = _add_measured_roofline(run, target, work), None
         matched = own if any(kernel.operators for kernel in run.kernels) else None

@@ -1,12 +1,14 @@
-"""Measures a table of models, batch sizes and targets, in which a failure costs one row."""
+"""Measures a table of models, sizes and targets, in which a failure costs one row."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from layerscope import _readers, _runtimes
+from layerscope._analysis.findings.placement import provider_fallback
 from layerscope._analysis.model import analyse
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._base.files import scratch_folder
@@ -14,8 +16,10 @@ from layerscope._measure.accuracy import Evaluator
 from layerscope._measure.accuracy_checks import add_row_accuracy, plan_accuracy
 from layerscope._measure.latency import Measurement, measure
 from layerscope._measure.output_checks import check_conversion
+from layerscope._measure.targets import ALL_RUNTIMES, choose_targets
 from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._readers.samples import load_with_data
+from layerscope._readers.sizes import set_size
 from layerscope._records import NO_RUNTIME, Check, Model, ReportData, Run
 from layerscope._request import Loaded, Schedule, Source, Target
 from layerscope._request.data import DataOptions
@@ -28,13 +32,14 @@ def measure_table(
     targets: Sequence[Target],
     schedule: Schedule,
     data: DataOptions | None = None,
+    sizes: Sequence[int] = (),
 ) -> ReportData:
     with scratch_folder() as folder:
         table = _Table(folder, schedule, data)
         names = _distinct_names([source.model for source in sources])
         for source, name in zip(sources, names, strict=True):
-            for batch in batches or [0]:
-                table.add(replace(source, batch=batch or None), name, targets)
+            for size, batch in product(sizes or [0], batches or [0]):
+                table.add(replace(source, batch=batch or None, size=size or None), name, targets)
         return table.measure_rows()
 
 
@@ -59,34 +64,42 @@ class _Table:
         self._rows: list[Job | Run] = []
         self._loaded: list[tuple[Loaded, slice]] = []  # each with its rows
         self._errors: list[LayerscopeError] = []
+        self._left_out: dict[str, LayerscopeError] = {}
 
     def add(self, source: Source, name: str | None, targets: Sequence[Target]) -> None:
         try:
             try_load_in_subprocess(source, self._schedule.timeout)
+            source = set_size(source, source.size) if source.size else source
             loaded, dataset = load_with_data(source, self._data)
             loaded = replace(loaded, name=name or loaded.name)
+            rows = choose_targets(loaded, targets)
             planned, evaluator = plan_accuracy(
-                loaded, dataset, self._data, targets[0], self._folder, self._schedule.timeout
+                loaded, dataset, self._data, rows[0][0], self._folder, self._schedule.timeout
             )
         except LayerscopeError as error:
             typed = source.model if isinstance(source.model, str | os.PathLike) else "model"
             for target in targets:
                 self._fail(name or str(typed), source, target, error)
             return
-        self._loaded.append((loaded, slice(len(self._rows), len(self._rows) + len(targets))))
-        for target in targets:
-            chosen = replace(target, runtime=target.runtime or _runtimes.own_runtime(loaded))
-            chosen = replace(chosen, calibration=planned.calibration)
+        first_row = len(self._rows)
+        for target, is_optional in rows:
+            chosen = replace(target, calibration=planned.calibration)
             try:
-                self._rows.append(job := _runtimes.prepare(loaded, chosen, self._folder))
+                job = _runtimes.prepare(loaded, chosen, self._folder, self._schedule.timeout)
+                self._rows.append(job)
                 self._evaluators[id(job)] = evaluator
             except LayerscopeError as error:
-                self._fail(loaded.name, source, chosen, error)
+                if is_optional and not isinstance(error, RunError):
+                    self._left_out[f"{chosen.runtime} was left out for {loaded.name}"] = error
+                else:
+                    self._fail(loaded.name, source, chosen, error)
+        self._loaded.append((loaded, slice(first_row, len(self._rows))))
 
     def _fail(self, name: str, source: Source, target: Target, error: LayerscopeError) -> None:
         self._errors.append(error)
-        run = Run(name, target.runtime or NO_RUNTIME, target.device, target.threads, source.batch)
-        self._rows.append(replace(run, error=str(error)))
+        runtime = NO_RUNTIME if target.runtime in ("", ALL_RUNTIMES) else target.runtime
+        run = Run(name, runtime, target.device, target.threads, source.batch, error=str(error))
+        self._rows.append(replace(run, provider=target.provider, size=source.size))
 
     def measure_rows(self) -> ReportData:
         jobs = [row for row in self._rows if isinstance(row, Job)]
@@ -98,8 +111,17 @@ class _Table:
             runs.append(run)
             checks += made
         if sum(not isinstance(error, RunError) for error in self._errors) == len(runs):
-            raise self._errors[0]  # nothing but bad input: there is no table to show
-        return ReportData("bench", tuple(self._count_models(runs)), tuple(runs), tuple(checks))
+            raise [*self._errors, *self._left_out.values()][0]  # all is bad input: no table
+        return ReportData(
+            "bench",
+            tuple(self._count_models(runs)),
+            tuple(runs),
+            tuple(checks),
+            findings=tuple(
+                f for index, run in enumerate(runs) for f in provider_fallback(run, index)
+            ),
+            notes=tuple(f"{row}: {error}" for row, error in self._left_out.items()),
+        )
 
     def _count_models(self, runs: Sequence[Run]) -> Iterator[Model]:
         """Count the models that ran well. Counting may run a model in this process."""

@@ -29,6 +29,7 @@ from layerscope._records.model import (
     WeightValues,
 )
 from layerscope._records.normality import Answer, Verdict
+from layerscope._records.placement import Fallback, Placement
 from layerscope._records.precision import FloatReason, LayerPrecision
 from layerscope._records.report import SCHEMA, ReportData, View
 from layerscope._records.run import (
@@ -60,7 +61,6 @@ from layerscope._records.verdicts import (
     Ratio,
     Status,
 )
-from layerscope._records.placement import Fallback, Placement
 
 __all__ = [
     "CONTRACTIONS",

@@ -8,6 +8,7 @@ from layerscope._render.sections.accuracy import accuracy_facts
 from layerscope._render.sections.advice import advice_blocks
 from layerscope._render.sections.answer import answer_messages
 from layerscope._render.sections.changes import change_blocks
+from layerscope._render.sections.choice import choice_messages
 from layerscope._render.sections.kernels import time_facts, time_tables
 from layerscope._render.sections.layer_errors import layer_error_table
 from layerscope._render.sections.layers import layer_table
@@ -30,6 +31,7 @@ def document(report: ReportData) -> Iterator[Block]:
         yield from (*change_blocks(report), *layer_error_table(report), *advice_blocks(report))
     yield check_facts(report)
     yield from messages(report)
+    yield from choice_messages(report)
     if report.output:
         yield Message(describe_output(report))
 

@@ -112,7 +112,16 @@ def _run(report: ReportData, run: Run) -> Record:
         **_pick(run, "reported_total_us load_us first_run_us file_bytes peak_memory_bytes"),
         **_pick(run, "gpu_memory_bytes error"),
         "warnings": " ".join(run.warnings),
+        **{
+            key: getattr(run, key)
+            for key in ("provider", "size", "within_budget")
+            if _is_used(report, key)
+        },
     }
+
+
+def _is_used(report: ReportData, key: str) -> bool:
+    return any(getattr(run, key) is not None for run in report.runs)
 
 
 def _accuracy(run: Run) -> Record:

@@ -36,6 +36,7 @@ class Source:
 
     `args` and `kwargs` go to its forward in place of `inputs`; `arg` goes to its constructor.
     `batch` replaces the first dimension of every input, whether given or known to the model.
+    `size` is the side or length that `inputs` were given by --size.
     `preprocess` and `tokenizer` turn images and text into inputs. `sample` has values from the
     user's data for the call of a PyTorch module; an empty one says that they will follow.
     """
@@ -50,6 +51,7 @@ class Source:
     class_: str | None = None
     trust: bool = False
     batch: int | None = None
+    size: int | None = None
     preprocess: str | None = None
     tokenizer: PathLike | None = None
     sample: Mapping[str, Array] | None = None

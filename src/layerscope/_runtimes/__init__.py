@@ -23,9 +23,8 @@ from layerscope._runtimes import (
     rknn,
     torch,
 )
-from layerscope._sessions.job import Job, Runtime
 from layerscope._runtimes.providers import add_provider, find_provider
-from layerscope._base.errors import RunError
+from layerscope._sessions.job import Job, Runtime
 
 _PACKAGES = (torch, onnxruntime, executorch, pytorch_mobile, ncnn, litert, openvino, paddle, rknn)
 RUNTIMES: dict[str, Runtime] = {package.RUNTIME.name: package.RUNTIME for package in _PACKAGES}

@@ -2,17 +2,16 @@
 
 import os
 import pickle
+import subprocess
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from layerscope._base.child import WorkerError, start_python
+from layerscope._base.child import PIPES, Channel, WorkerError, start_python
 from layerscope._base.errors import LayerscopeError
 from layerscope._request import Feeds, Outputs
 from layerscope._sessions.job import Job, RunFields
 from layerscope._sessions.session import Session
 from layerscope._worker.worker import Worker
-import subprocess
-from layerscope._base.child import PIPES, Channel
 
 
 def local_session(job: Job, timeout: float) -> Session:

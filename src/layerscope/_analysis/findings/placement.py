@@ -9,10 +9,8 @@ from layerscope._analysis.findings.commands import Commands
 from layerscope._analysis.findings.context import OWN_RULE, RunContext, is_boundary, type_name
 from layerscope._analysis.findings.decoding import CUT_OFF, cut_flags, is_decoding, is_detection
 from layerscope._analysis.kernels import find_output_reshapes
-from layerscope._base.units import plural
-from layerscope._records import CONTRACTIONS, Effect, Finding, Kernel
-from layerscope._records import Run
-from layerscope._base.units import duration, percent
+from layerscope._base.units import duration, percent, plural
+from layerscope._records import CONTRACTIONS, Effect, Finding, Kernel, Run
 
 FALLBACK_SHARE = 0.05
 COPY_SHARE = {"NPU": 0.2, "GPU": 0.2, "CPU": 0.35}

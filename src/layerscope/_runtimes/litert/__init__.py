@@ -13,7 +13,10 @@ RUNTIME = Runtime(
     package="ai_edge_litert",
     distributions=("ai-edge-litert",),
     extra="litert",
-    providers={"cpu": Provider("cpu", splits=False), **{name: Provider(name) for name in ("xnnpack", "gpu", "nnapi", "hexagon", "external")},},
+    providers={
+        "cpu": Provider("cpu", splits=False),
+        **{name: Provider(name) for name in ("xnnpack", "gpu", "nnapi", "hexagon", "external")},
+    },
     kernels=deferred(__name__, "kernels.time_kernels"),
     kernels_note="Each operator was timed alone, so nothing was fused and its data was in the "
     "cache. For LiteRT's own profile, give its benchmark_model program with --runner.",

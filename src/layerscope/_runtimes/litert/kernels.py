@@ -1,7 +1,9 @@
 """Times LiteRT's operators: with benchmark_model if it is the runner, or else each one alone."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from layerscope import _readers
 from layerscope._analysis.cost import cost
@@ -11,8 +13,6 @@ from layerscope._records import CONTRACTIONS, Graph, Kernel, Op
 from layerscope._request import Source
 from layerscope._sessions.job import Job, plan_run
 from layerscope._sessions.opening import trace_job
-from collections.abc import Mapping
-from typing import Any
 
 
 def time_kernels(

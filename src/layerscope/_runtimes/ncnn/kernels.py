@@ -20,7 +20,9 @@ def time_kernels(
     layers = {layer.tops[0]: layer for layer in read_layers(job.files[0])}
     with trace_job(job, runs, timeout) as trace:
         rows = [(layers[row["blob"]], row) for row in trace.events]
-    timed = [_kernel(layer, row["times"], row.get("delegated")) for layer, row in rows] or list(trace.kernels)
+    timed = [_kernel(layer, row["times"], row.get("delegated")) for layer, row in rows] or list(
+        trace.kernels
+    )
     if graph and not job.converted:
         return assign_kernels_to_ops(timed, graph, [[kernel.name] for kernel in timed])
     if graph is None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from layerscope import _readers
 from layerscope._base import progress
-from layerscope._base.errors import missing_extra
+from layerscope._base.errors import LayerscopeError, RunError, missing_extra
 from layerscope._convert import conversion
 from layerscope._convert.cache import Metadata, build_cached, versions
 from layerscope._convert.to_onnx import as_onnx
@@ -20,7 +20,6 @@ from layerscope._readers.ncnn.param import read_layers
 from layerscope._readers.ncnn.weights import weights_file
 from layerscope._request import Array, Loaded
 from layerscope._sessions.job import Job
-from layerscope._base.errors import LayerscopeError, RunError
 
 # fmt: off
 _PNNX_TYPES = {

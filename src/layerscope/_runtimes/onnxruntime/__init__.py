@@ -13,7 +13,17 @@ RUNTIME = Runtime(
     package="onnxruntime",
     distributions=("onnxruntime", "onnxruntime-gpu"),
     cuda=True,
-    providers={"cpu": Provider("", splits=False), "xnnpack": Provider("Xnnpack", threads_option="intra_op_num_threads"), "nnapi": Provider("Nnapi"), "qnn": Provider("QNN"), "coreml": Provider("CoreML"), "directml": Provider("Dml"), "dml": Provider("Dml"), "tensorrt": Provider("Tensorrt"), "openvino": Provider("OpenVINO", threads_option="num_of_threads"),},
+    providers={
+        "cpu": Provider("", splits=False),
+        "xnnpack": Provider("Xnnpack", threads_option="intra_op_num_threads"),
+        "nnapi": Provider("Nnapi"),
+        "qnn": Provider("QNN"),
+        "coreml": Provider("CoreML"),
+        "directml": Provider("Dml"),
+        "dml": Provider("Dml"),
+        "tensorrt": Provider("Tensorrt"),
+        "openvino": Provider("OpenVINO", threads_option="num_of_threads"),
+    },
     kernels=deferred(__name__, "kernels.time_kernels"),
     write=deferred(__name__, "prepare.write"),
     tool=Tool(

@@ -10,11 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from onnx import NodeProto
 
 from layerscope import _readers
 from layerscope._analysis.matching.by_hints import assign_kernels_to_ops, map_to_source_graph
+from layerscope._analysis.matching.partitions import fill_partitions
 from layerscope._logs.arrays import JsonObject
 from layerscope._logs.onnxruntime import trace_kernels
 from layerscope._onnx.file import onnx_files, read_structure
@@ -23,8 +25,6 @@ from layerscope._records import Graph, Kernel, Kind
 from layerscope._request import Loaded
 from layerscope._sessions.job import Job
 from layerscope._sessions.opening import trace_job
-from typing import Any
-from layerscope._analysis.matching.partitions import fill_partitions
 
 _MOVES = ("view", "copy")
 _MAX_HOPS = 8

@@ -33,7 +33,15 @@ def list_files(job: Job, folder: Path) -> dict[str, Path]:
 def build_flags(call: Invocation) -> list[str]:
     """It writes each run's time to the file that is named last."""
     provider, options = call.job.options.get("provider"), call.job.options.get("provider_options")
-    flags = ["-e", (provider or "cpu").lower(), "-m", "times", "-r", str(call.warmup + call.runs), "-s"]
+    flags = [
+        "-e",
+        (provider or "cpu").lower(),
+        "-m",
+        "times",
+        "-r",
+        str(call.warmup + call.runs),
+        "-s",
+    ]
     flags += ["-x", str(call.threads)]
     flags += ["-I", "-S", "1"] if _can_make_inputs(call.job) else []
     flags += ["-i", " ".join(map("|".join, options.items()))] if options else []

@@ -90,7 +90,10 @@ class Adapter:
         return [{**row, "times": row["times"][1:]} for row in rows]
 
     def facts(self) -> Json:
-        facts: Json = {"threads": self._net.opt.num_threads, "environment": {"ncnn": ncnn.__version__}}
+        facts: Json = {
+            "threads": self._net.opt.num_threads,
+            "environment": {"ncnn": ncnn.__version__},
+        }
         has_fp16 = ncnn.cpu_support_arm_asimdhp()
         if self._gpu is not None:
             gpu = ncnn.get_gpu_info(self._gpu)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
+from contextlib import redirect_stdout
 from functools import partial
 from typing import Callable
 
@@ -12,8 +14,6 @@ import onnxruntime
 
 from .. import host
 from . import Arrays, Json, Spec, name_tensors
-import io
-from contextlib import redirect_stdout
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _NO_CUDA = (

@@ -1,6 +1,6 @@
 """Runs an ONNX or .xml model, tuned for latency.
 
-Options: `provider`, `profile`, `fp16`, `int8` (the model was quantised) and `optimize` (off holds float32).
+Options: `provider`, `profile`, `fp16`, `int8` (it is quantised) and `optimize` (off is float32).
 """
 
 from __future__ import annotations
