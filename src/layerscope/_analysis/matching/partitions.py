@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from layerscope._analysis.adjacency import Adjacency
 from layerscope._records import Graph
+from layerscope._analysis.cost import cost
 
 
 def fill_partitions(
@@ -28,4 +29,7 @@ def fill_partitions(
             filled[partitions[part]].append(op.name)
         else:
             position[index] = ready
+    costs = {op.name: cost(op) or (0, 0) for op in graph.ops}
+    for part in partitions:  # the first operator is the one that is charged the part's time
+        filled[part].sort(key=lambda name: costs.get(name, (0, 0)), reverse=True)
     return filled

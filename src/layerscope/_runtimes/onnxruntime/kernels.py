@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from onnx import NodeProto
+from onnx import NodeProto, defs
 
 from layerscope import _readers
 from layerscope._analysis.matching.by_hints import assign_kernels_to_ops, map_to_source_graph
@@ -137,8 +137,10 @@ def _mark_delegated(
 
     def mark(index: int, kernel: Kernel) -> Kernel:
         details = {**kernel.details, "delegated": float(kernel.name in taken)}
-        if kernel.name in taken and kernel.kind == "unknown" and not STAMP.search(kernel.name):
-            details["part"] = index
+        if kernel.name in taken and not (defs.has(kernel.op or "") or STAMP.search(kernel.name)):
+            return replace(
+                kernel, kind="unknown", function=None, details={**details, "part": index}
+            )
         return replace(kernel, details=details)
 
     return tuple(mark(index, kernel) for index, kernel in enumerate(kernels))
