@@ -55,6 +55,7 @@ def executor_runner(words, settings):
 def benchmark_model(words, settings):
     counts = ("num_runs", "min_secs", "max_secs", "warmup_runs", "warmup_min_secs", "num_threads")
     classic = ("input_layer", "input_layer_shape", "input_layer_value_range", "enable_op_profiling")
+    classic += ("use_xnnpack", "use_gpu", "gpu_backend")
     known = ("graph", *counts, *(["use_profiler"] if settings.get("litert_2") else classic))
     if unknown := [word for word in words if word[2:].partition("=")[0] not in known]:
         print("WARN: Unconsumed cmdline flags:", *unknown)

@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from layerscope._analysis.adjacency import Adjacency
-from layerscope._records import Graph
 from layerscope._analysis.cost import cost
+from layerscope._records import Graph
 
 
 def fill_partitions(

@@ -12,10 +12,13 @@ _SETTINGS: Mapping[str, Callable[[Run], str]] = {
     "Model": lambda run: run.model,
     "Runtime": lambda run: "" if run.runtime == NO_RUNTIME else run.runtime,
     "Device": lambda run: run.device or "",
+    "Provider": lambda run: run.provider or "",
     "Threads": lambda run: optional(str, run.threads),
     "Batch": lambda run: optional(str, run.batch),
+    "Size": lambda run: optional(str, run.size),
     "Precision": lambda run: run.precision or "",
 }
+_FITS = {True: "yes", False: "no", None: ""}
 
 
 def throughput(run: Run) -> float | None:
@@ -29,6 +32,7 @@ def short_titles(runs: Sequence[Run]) -> list[str]:
 
     def title(run: Run) -> str:
         words = {"Threads": units.plural(run.threads or 0, "thread"), "Batch": f"batch {run.batch}"}
+        words["Size"] = f"size {run.size}"
         parts = [words.get(name, text) for name in varied if (text := _SETTINGS[name](run))]
         first, *others = parts or [run.model]
         return f"{first} ({', '.join(others)})" if others else first
@@ -98,7 +102,10 @@ def _measure_columns(report: ReportData, accuracy: list[Column[Run]]) -> list[Co
         speed("New tokens", units.exact, lambda generation: generation.new_tokens),
         speed("First token", units.duration, lambda generation: generation.first_token_us),
         speed("Tokens/s", units.rate, lambda generation: generation.tokens_per_s),
+        Column("Fits", lambda run: _FITS[run.within_budget], number=False),
         *accuracy,
+        Column.figure("Parts", units.exact, lambda run: run.placement and run.placement.parts),
+        time("Left to CPU", lambda run: run.placement and run.placement.fallback_us, 1),
         Column("(!)", lambda run: "(!)" if run.warnings else "", number=False),
         time("p90", lambda run: run.latency_us.p90, 1),
         time("Spread", lambda run: run.latency_us.spread, 3),
