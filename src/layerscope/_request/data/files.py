@@ -1,6 +1,7 @@
 """Lists the samples in a file or a folder."""
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,24 +40,25 @@ def list_path(name: PathLike, layout: InputLayout) -> Listing:
     raise LayerscopeError(f"Can't tell what kind of data {path} holds. Give {_FORMS}.")
 
 
-def list_sample_files(name: str) -> list[Path]:
+def list_sample_files(name: str) -> list[str]:
     """List the files that data of this name may be read from, without reading them."""
     path = Path(name.rpartition(":")[0] if ".py:" in name else name).expanduser()
     if not (name and os.path.isdir(path)):
-        return [path]
-    suffixes = {suffix for endings in _KINDS.values() for suffix in endings}
-    return [file for file in _walk(path, set()) if file.suffix.lower() in suffixes]
+        return [str(path)]
+    suffixes = tuple(suffix for endings in _KINDS.values() for suffix in endings)
+    return [file for file in _walk(str(path), set()) if file.lower().endswith(suffixes)]
 
 
 def _list_folder(folder: Path, layout: InputLayout) -> Listing:
     """Use the most common kind of file. A file's label is the sub-folder that it is in."""
-    found = list(_walk(folder, set()))
-    kinds = {k: [f for f in found if f.suffix.lower() in endings] for k, endings in _KINDS.items()}
+    found = list(_walk(str(folder), set()))  # as text, since a Path takes several times the memory
+    kinds = {k: [f for f in found if f.lower().endswith(endings)] for k, endings in _KINDS.items()}
     kind, files = max(kinds.items(), key=lambda pair: len(pair[1]))
     if not files:
         raise LayerscopeError(f"The folder {folder} holds no samples. Give {_FORMS}.")
-    depth = len(folder.parts)
-    labels = [file.parts[depth] if len(file.parts) > depth + 1 else None for file in files]
+    start = len(os.path.join(folder, ""))
+    parts = (file[start:].partition(os.sep) for file in files)
+    labels = [sys.intern(first) if is_nested else None for first, is_nested, _ in parts]
     notes: list[str] = []
     if None in labels and any(labels):
         raise LayerscopeError(
@@ -64,18 +66,21 @@ def _list_folder(folder: Path, layout: InputLayout) -> Listing:
             "whose names are their labels. Move it into a sub-folder or remove it."
         )
     if skipped := len(found) - len(files):
-        example = min(set(found) - set(files)).name
+        example = os.path.basename(min(set(found) - set(files)))
         counted = "1 file was" if skipped == 1 else f"{skipped:,} files were"
         notes.append(
             f"Only the {kind} in {folder} were read. {counted} skipped, such as {example}."
         )
     if kind == "arrays":
-        return list_arrays(files, labels, layout)._replace(notes=tuple(notes))
-    entries = [Entry(str(file), file, label) for file, label in zip(files, labels, strict=True)]
-    return Listing.of(entries, files, *notes)
+        return list_arrays(list(map(Path, files)), labels, layout)._replace(notes=tuple(notes))
+
+    def entry(number: int) -> Entry:
+        return Entry(files[number], Path(files[number]), labels[number])
+
+    return Listing(len(files), entry, files, sorted(set(filter(None, labels))), tuple(notes))
 
 
-def _walk(folder: Path, above: set[str]) -> Iterator[Path]:
+def _walk(folder: str, above: set[str]) -> Iterator[str]:
     """Yield the files by name, without hidden ones. Links are followed, but not in a circle."""
     if (real := os.path.realpath(folder)) in above:
         return
@@ -87,5 +92,4 @@ def _walk(folder: Path, above: set[str]) -> Iterator[Path]:
         ) from error
     for entry in entries:
         if not entry.name.startswith((".", "__MACOSX")):
-            path = folder / entry.name
-            yield from _walk(path, {*above, real}) if entry.is_dir() else [path]
+            yield from _walk(entry.path, {*above, real}) if entry.is_dir() else [entry.path]

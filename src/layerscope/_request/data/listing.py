@@ -1,8 +1,9 @@
 """Samples as they are stored, before they are turned into a model's inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
+
+from layerscope._base.files import PathLike
 
 
 class Text(NamedTuple):
@@ -25,14 +26,14 @@ class Listing(NamedTuple):
 
     size: int
     entry: Callable[[int], Entry]
-    files: Sequence[Path] = ()
+    files: Sequence[PathLike] = ()
     label_names: Sequence[str] = ()
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, entries: Sequence[Entry], files: Sequence[Path], *notes: str) -> "Listing":
+    def of(cls, entries: Sequence[Entry], files: Sequence[PathLike]) -> "Listing":
         names = sorted({entry.label for entry in entries if isinstance(entry.label, str)})
-        return cls(len(entries), entries.__getitem__, files, names, notes)
+        return cls(len(entries), entries.__getitem__, files, names)
 
     def read(self, numbers: Sequence[int] | None) -> Iterator[tuple[int, Entry]]:
         return ((n, self.entry(n)) for n in (range(self.size) if numbers is None else numbers))
