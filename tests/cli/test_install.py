@@ -35,8 +35,9 @@ def test_the_demo_runs_from_a_wheel(installed, tmp_path):
     assert "Mish" in report["findings"][0]["message"]
     assert all(check["passed"] for check in report["checks"])
     assert any("mish-sigmoid" in one["steps"] and one["passed"] for one in report["candidates"])
+    assert report["runs"][report["candidates"][0]["run"]]["accuracy"]["samples"] == 100
     written = sorted(path.name for path in (tmp_path / "layerscope-demo").iterdir())
-    assert written == ["report.html", "yolo.onnx", "yolo.opt.onnx"]
+    assert written == ["report.html", "samples.npz", "yolo.onnx", "yolo.opt.onnx"]
 
 
 def test_the_wheel_holds_every_source_file(installed):

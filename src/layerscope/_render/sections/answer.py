@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from layerscope._analysis.rollup import by_kind
 from layerscope._base import units
 from layerscope._records import (
+    Accuracy,
     Candidate,
     Comparison,
     Model,
@@ -104,8 +105,7 @@ def _effect_clause(report: ReportData, chosen: Candidate) -> str:
         if not all(check.conclusive for check in report.checks if check.name == "outputs"):
             return ", but its outputs could not be checked"
         if after and (found := after.accuracy):
-            name = f"{found.metric} agreement" if found.against == "reference" else found.metric
-            samples = units.plural(found.samples, "sample")
+            name, samples = _metric_name(found), units.plural(found.samples, "sample")
             return f", with the same outputs ({name} is {format_share(found.value)} on {samples})"
         return ", with the same outputs"
     if accuracy := _accuracy_change(run_of(report, report.candidates[0]), after):
@@ -113,6 +113,10 @@ def _effect_clause(report: ReportData, chosen: Candidate) -> str:
     error = chosen.relative_error
     amount = f" by {format_error(error)}" if error else ""
     return f", but its outputs differ{amount}, and its accuracy was not checked"
+
+
+def _metric_name(accuracy: Accuracy) -> str:
+    return accuracy.metric + " agreement" * (accuracy.against == "reference")
 
 
 def _accuracy_change(before: Run | None, after: Run | None) -> str:
@@ -188,7 +192,7 @@ def _ranked_runs(runs: list[Run]) -> Iterator[str]:
         own = (
             f", and {format_share(fastest.accuracy.value)} for {first}" if fastest.accuracy else ""
         )
-        yield f"Their {scored[0][0].metric} is {span}" + own * (values[0] != values[1])
+        yield f"Their {_metric_name(scored[0][0])} is {span}" + own * (values[0] != values[1])
 
 
 def _generated(runs: list[Run]) -> str:

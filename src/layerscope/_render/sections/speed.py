@@ -53,7 +53,8 @@ class Speed(NamedTuple):
         """Return a text such as " (17.0 ms to 6.10 ms)" to follow `describe`."""
         if not self.times_agree:
             return ", when timed in turn"
-        return f" ({units.duration(self.before_us)} to {units.duration(self.after_us)})"
+        before, after = units.duration(self.before_us), units.duration(self.after_us)
+        return f" ({before} before, {after} after)" if self.is_noise else f" ({before} to {after})"
 
     def describe_interval(self) -> str:
         if not (ratio := self.ratio):
