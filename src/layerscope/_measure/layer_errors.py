@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from layerscope._analysis.layer_errors.errors import LayerErrors
-from layerscope._analysis.layer_errors.pairing import pair_taps
-from layerscope._analysis.layer_errors.taps import Replay
+from layerscope._analysis.layer_errors.pairing import Pairs, pair_taps
+from layerscope._analysis.layer_errors.taps import Replay, Taps, find_sinks
 from layerscope._analysis.outputs.comparison import TOLERANCES, compare_outputs
 from layerscope._base import progress
 from layerscope._base import units as units
@@ -103,12 +103,8 @@ def _collect(
         raise LayerscopeError("the reference gives other outputs in each run.")
     warnings = _check_undisturbed(outputs, seen_a, seen_b)
     pairs = pair_taps(a.taps, b.taps, expected, actual, _replay(a, a.feeds))
-    weighted = [name for name, tap in a.taps.items() if tap.weighted]
-    if 2 * len(pairs) < len(weighted) or not pairs:
-        warnings.append(
-            f"Only {len(pairs)} of the {len(a.taps)} tensors inside the reference have a match in "
-            "the other model. The two may differ in many layers, and only the first is named."
-        )
+    if compare_outputs(*outputs).fault:
+        warnings += _describe_gaps(a.taps, b.taps, pairs)
     errors = LayerErrors(a.taps, b.taps, pairs)
     for sample in islice(samples, MAX_SAMPLES):
         replay_a, replay_b = (_replay(side, _feed_like(side.feeds, sample)) for side in (a, b))
@@ -119,6 +115,24 @@ def _collect(
         replay_a, replay_b = _replay(a, a.feeds), _replay(b, b.feeds)
         errors.add_sample(expected, actual, replay_a, replay_b if b.is_replayable else None)
     return errors, warnings
+
+
+def _describe_gaps(a: Taps, b: Taps, pairs: Pairs) -> list[str]:
+    """Warn where too little was paired to explain why the outputs differ."""
+    warnings = []
+    weighted = [name for name, tap in a.items() if tap.weighted]
+    if 2 * len(pairs) < len(weighted) or not pairs:
+        warnings.append(
+            f"Only {len(pairs)} of the {len(a)} tensors inside the reference have a match in "
+            "the other model. The two may differ in many layers, and only the first is named."
+        )
+    for side, taps, paired in (("reference", a, pairs), ("other model", b, pairs.values())):
+        if ends := [taps[name] for name in find_sinks(taps) if name not in paired]:
+            warnings.append(
+                f"The {side} ends in {ends[0].op} ({ends[0].path}), which matches no layer on the "
+                "other side. An error that starts there is not shown."
+            )
+    return warnings
 
 
 def _replay(model: Inspected, feeds: Feeds) -> Replay:

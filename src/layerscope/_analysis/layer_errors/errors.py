@@ -61,10 +61,9 @@ class LayerErrors:
         if replay_b:
             fed = take_values({b: a for a, b in self._pairs.items()}, actual, expected)
             wanted, found = expected, take_values(self._pairs, expected, replay_b(fed))
-            broken = {a for a, b in self._pairs.items() if b in fed and _lost(expected[a], fed[b])}
         else:
             wanted, found = replay_a(given), given
-            broken = {name for name in given if _lost(expected[name], given[name])}
+        broken = {name for name in given if _lost(expected[name], given[name])}
         own = {}
         for name in given:
             self._accumulated[name].append(_relative_error(expected[name], given[name]))

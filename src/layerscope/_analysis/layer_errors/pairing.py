@@ -31,7 +31,7 @@ Pairs = Mapping[str, str]
 MAX_REPLAYS = 80
 _SAMPLED_VALUES = 1024
 _SIMILAR = 0.3  # the largest relative error at which values alone make a pair
-_EQUAL = 1e-4
+_EQUAL, _LARGE, _MAX_DOUBTFUL = 1e-4, 0.1, 12
 _MIN_GAIN = 0.3  # in digits of agreement
 _LEAD = 0.7  # the digits by which a pair must be closer than the one that it replaces
 _NEIGHBOURS, _MAX_TRIALS, _MAX_ROUNDS = 6, 14, 8
@@ -79,10 +79,10 @@ class _Search:
                 pairs[name] = sinks.pop(sinks.index(other))
         state, settled = self._evaluate(pairs), set[str]()
         while self._replays < MAX_REPLAYS:
-            usual = float(np.quantile([*state.errors.values(), 0.0], 0.75))
-            limit = min(max(3 * usual, 10 * _EQUAL), _SIMILAR)
-            doubtful = (name for name in self._a if state.errors.get(name, 0) > limit)
-            if (name := next((n for n in doubtful if n not in settled), "")) == "":
+            doubtful = [name for name in self._a if state.errors.get(name, 0) > 10 * _EQUAL]
+            if len(doubtful) > _MAX_DOUBTFUL:  # a lower precision makes small errors everywhere
+                doubtful = [name for name in doubtful if state.errors[name] > _LARGE]
+            if not (name := next((name for name in doubtful if name not in settled), "")):
                 break
             if better := self._improve(state, name):
                 state = better
