@@ -37,6 +37,7 @@ def compare(
     metric: MetricChoice | None = None,
     classes: Classes | None = None,
     max_drop: str | float | None = None,
+    layers: bool = False,
     **options: Unpack[ModelOptions],
 ) -> Report:
     """Report what changed from `a` to `b`: two models, or two reports or their JSON files.
@@ -44,13 +45,14 @@ def compare(
     `report.comparison.latency` is B's time over A's, with its interval and verdict. Outputs that
     differ, and a rise beyond `max_regression` ("5%"), are failed `report.checks`. With `data`, each
     run has its accuracy, and the drop decides the check of a lossy change or under a `max_drop`.
+    `layers` adds `report.comparison.layer_errors`, and findings for the layers that do the harm.
     """
     limits, schedule = parse_regression(max_regression), Schedule(warmup, runs, timeout)
     named = _runtimes.check_name(runtime) if runtime else ""
     target = Target(named, device, threads, runner, python, cores, chip, provider=provider)
     samples = DataOptions.parse(data, metric, max_drop, classes)
     if is_report(a) or is_report(b):
-        if input is not None or samples or target != Target("") or schedule != Schedule():
+        if input is not None or samples or layers or target != Target("") or schedule != Schedule():
             raise LayerscopeError(
                 "Saved reports are compared as they are, and nothing is run. Leave out --input "
                 "and the flags for measuring, or give the two models."
@@ -60,5 +62,7 @@ def compare(
     for source in sources:
         try_load_in_subprocess(source, timeout)
     pair, datasets = load_pair_with_data(sources[0], sources[1], samples)
-    report = compare_models(pair, target, schedule, limits, ignore_outputs, datasets, samples)
+    report = compare_models(
+        pair, target, schedule, limits, ignore_outputs, datasets, samples, layers
+    )
     return Report(**vars(report))

@@ -31,6 +31,7 @@ def export(
     metric: MetricChoice | None = None,
     classes: Classes | None = None,
     max_drop: str | float | None = None,
+    layers: bool = False,
     **options: Unpack[ModelOptions],
 ) -> Report:
     """Write the model as `runtime`'s file, and check that file's outputs against the model's.
@@ -38,6 +39,7 @@ def export(
     A file that runs but gives other outputs is still written, with a failed check. One that can't
     be made or run raises, and `output` stays as it was. With `data`, the file's accuracy is in
     `report.runs[0]`, and its drop decides the check of a lossy file or of one with a `max_drop`.
+    `layers` finds the layers where the file begins to differ, as in `compare`.
     `outputs` cuts the model first, and `dynamic` keeps the sizes of a PyTorch model free.
     """
     path = check_export_path(output, _runtimes.check_name(runtime))
@@ -49,5 +51,5 @@ def export(
     sources = list_input_files(loaded, calibration, input, dataset)
     check_convertible(loaded, target, cut=bool(outputs))
     with adapt_model(loaded, runtime, outputs, dynamic) as adapted:
-        report = export_model(adapted.loaded, target, path, sources, dataset, samples)
+        report = export_model(adapted.loaded, target, path, sources, dataset, samples, layers)
     return Report(**vars(adapted.add_to(report)))

@@ -9,6 +9,7 @@ command = report_command(
     *o.LOADING,
     *o.DATA,
     o.MAX_DROP,
+    o.LAYERS,
     o.RUNTIME,
     o.DEVICE,
     o.THREADS,

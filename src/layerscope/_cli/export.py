@@ -15,6 +15,7 @@ command = report_command(
     o.OUTPUTS,
     *o.DATA,
     o.MAX_DROP,
+    o.LAYERS,
     *o.LOWER_PRECISION,
     o.CHIP,
     option("python", str, "PATH", "The interpreter that has rknn-toolkit2 or litert-torch."),

@@ -62,6 +62,7 @@ DATA = (
     option("metric", str, "NAME", "top1, top5, cosine, ctc, mask, boxes or FILE.py:FUNCTION."),
     option("classes", str, "FILE", "The model's classes or characters in order, one on each line."),
 )
+LAYERS = switch("layers", "Find the layers where the outputs begin to differ.")
 MAX_DROP = option("max_drop", str, "PERCENT", "The most that the metric may fall, such as 1%.")
 
 TOP = option("top", int, "N", "Show only the N costliest rows.")

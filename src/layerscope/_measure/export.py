@@ -19,6 +19,7 @@ from layerscope._base.files import (
     scratch_folder,
 )
 from layerscope._measure.accuracy_checks import judge_export, plan_accuracy
+from layerscope._measure.layer_errors import add_layer_errors, check_inspectable
 from layerscope._measure.output_checks import check_outputs, reference_outputs
 from layerscope._readers.formats import FORMATS
 from layerscope._records import ReportData, Run
@@ -50,8 +51,11 @@ def export_model(
     sources: Sequence[PathLike],
     dataset: Dataset | None = None,
     data: DataOptions | None = None,
+    layers: bool = False,
 ) -> ReportData:
     """Write `path` and its companions, none of which may replace one of the `sources`."""
+    if layers:
+        check_inspectable(loaded, target.runtime)
     paired = _runtimes.RUNTIMES[target.runtime].paired_suffix
     protect_inputs([path, path.with_suffix(".bin")] if paired else [path], sources, "-o")
     with scratch_folder() as folder:
@@ -72,6 +76,9 @@ def export_model(
         )
         run = Run(path.name, target.runtime, target.device, precision=precision)
         runs, checks = judge_export(subject, run, written.job, checks, evaluator)
+        report = ReportData("export", runs=runs, checks=checks, output=str(path))
+        if layers:
+            report = add_layer_errors(report, job.loaded, written.job, dataset, folder)
         finals = [path.with_name(file.name) for file in written.files]
         protect_inputs(finals, sources, "-o")
         with ExitStack() as stack:  # no file gets its name until all have been copied
@@ -82,9 +89,7 @@ def export_model(
         warnings.append(f"{path} does not give the model's outputs. Do not deploy it.")
     beside = [f"The weights are in {f}, which must stay beside the model." for f in finals[1:]]
     notes = (*job.loaded.notes, *job.notes, *beside)
-    return ReportData(
-        "export", runs=runs, checks=checks, output=str(path), notes=notes, warnings=tuple(warnings)
-    )
+    return replace(report, notes=(*notes, *report.notes), warnings=(*warnings, *report.warnings))
 
 
 def check_export_path(output: PathLike, runtime: str) -> Path:

@@ -63,7 +63,8 @@ def open_inspected(job: Job, folder: Path, timeout: float | None) -> Iterator[In
 
         def run(feeds: Feeds, given: Tensors) -> tuple[list[Array], Tensors]:
             outputs = session.infer(feeds)
-            return list(outputs.values()), {name: outputs[name] for name in taps}
+            absent = np.empty(0, np.float32)  # a runtime may give equal tensors one name
+            return list(outputs.values()), {name: outputs.get(name, absent) for name in taps}
 
         yield Inspected(taps, job.feeds, run, is_replayable=False)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from layerscope import _runtimes
 from layerscope._analysis.layer_errors.errors import LayerErrors
 from layerscope._analysis.layer_errors.pairing import Pairs, pair_taps
 from layerscope._analysis.layer_errors.taps import Replay, Taps, find_sinks
@@ -24,20 +25,21 @@ from layerscope._measure.inspection import (
 from layerscope._measure.output_checks import reference_outputs
 from layerscope._records import Comparison, ReportData
 from layerscope._request import Array, Dataset, Feeds, Loaded, Outputs
-from layerscope._sessions.job import Job, Runtime
+from layerscope._sessions.job import Job
 from layerscope._sessions.opening import open_session
 
 MAX_SAMPLES = 4
 _NOT_COMPARED = "The layers were not compared: "
 
 
-def check_inspectable(reference: Loaded, runtime: Runtime) -> None:
+def check_inspectable(reference: Loaded, runtime_name: str) -> None:
     """Refuse `--layers` before any slow work, where it can't be done."""
     if reference.format not in REPLAYABLE_FORMATS:
         raise LayerscopeError(
             f"--layers runs the layers of the first model one by one, which needs an ONNX file or "
             f"a PyTorch model, and {reference.name} is neither. Give such a model first."
         )
+    runtime = _runtimes.RUNTIMES[runtime_name]
     has_reader = runtime.expose_taps or runtime.analyse_layers
     if not has_reader and REPLAYABLE_FORMATS.isdisjoint(runtime.native_formats):
         raise LayerscopeError(

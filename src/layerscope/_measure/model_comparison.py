@@ -13,6 +13,7 @@ from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import scratch_folder
 from layerscope._measure.accuracy import Evaluator
 from layerscope._measure.accuracy_checks import judge_pair
+from layerscope._measure.layer_errors import add_layer_errors, check_inspectable
 from layerscope._measure.model_pair import read_feeds, same_values
 from layerscope._measure.output_checks import check_conversion, check_outputs, reference_outputs
 from layerscope._measure.side_by_side import measure_side_by_side
@@ -32,7 +33,10 @@ def compare_models(
     ignore_outputs: bool,
     datasets: Sequence[Dataset] | None = None,
     data: DataOptions | None = None,
+    layers: bool = False,
 ) -> ReportData:
+    if layers:
+        check_inspectable(pair[0], target.runtime or _runtimes.own_runtime(pair[1]))
     with scratch_folder() as folder:
         jobs = [_runtimes.prepare(loaded, target, folder) for loaded in pair]
         report = _time_and_count(jobs, schedule, limits, folder)
@@ -41,6 +45,8 @@ def compare_models(
                 report = _add_output_check(report, jobs, folder)
             except LayerscopeError as error:
                 report = _warn(report, f"{_SKIPPED}{error}")
+        if layers and not any(run.error for run in report.runs):
+            report = _add_layers(report, jobs, datasets[0] if datasets else None, folder, schedule)
         if datasets and data:
             evaluator = Evaluator.for_model(pair[0], datasets[0], data, folder, schedule.timeout)
             report = judge_pair(report, jobs, datasets, evaluator, is_meant=ignore_outputs)
@@ -75,10 +81,13 @@ def _time_and_count(
 def _add_output_check(report: ReportData, jobs: Sequence[Job], folder: Path) -> ReportData:
     """Check B's outputs against A's. A difference that chance explains is only a note."""
     a, b = (job.loaded for job in jobs)
-    if not same_values(*(read_feeds(job.loaded) or job.feeds for job in jobs)):
+    if not _take_same_inputs(jobs):
         reason = "the models take different inputs, and each was timed on its own."
         return _warn(report, _SKIPPED + reason)
-    precisions = (run.precision for run in report.runs)
+    operators = [operator for model in report.models for operator in model.operators]
+    precisions = [run.precision for run in report.runs]  # those of most weights, but not of all
+    precisions += ["int8" for op in operators if op.kind == "quantize"]
+    precisions += [op.dtype for op in operators if "float" in str(op.dtype)]
     coarsest = max(precisions, key=lambda precision: TOLERANCES.get(precision or "", 0))
     expected, actual = reference_outputs(a, folder), reference_outputs(b, folder)
     subject = f"{b.name} against {a.name}"
@@ -96,6 +105,18 @@ def _add_output_check(report: ReportData, jobs: Sequence[Job], folder: Path) -> 
         message = f"{checks[0].message}. If that is expected, add --ignore-outputs"
         return replace(report, checks=(replace(checks[0], message=message), *report.checks))
     return replace(report, notes=(*report.notes, _SKIPPED + reason))
+
+
+def _add_layers(
+    report: ReportData, jobs: Sequence[Job], data: Dataset | None, folder: Path, schedule: Schedule
+) -> ReportData:
+    if not _take_same_inputs(jobs):
+        return _warn(report, "The layers were not compared: the models take different inputs.")
+    return add_layer_errors(report, jobs[0].loaded, jobs[1], data, folder, schedule.timeout)
+
+
+def _take_same_inputs(jobs: Sequence[Job]) -> bool:
+    return same_values(*(read_feeds(job.loaded) or job.feeds for job in jobs))
 
 
 def _warn(report: ReportData, *warnings: str) -> ReportData:

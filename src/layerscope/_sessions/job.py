@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from layerscope._analysis.layer_errors.taps import Taps
-from layerscope._records import Graph, Kernel, Placement, Run
+from layerscope._records import Finding, Graph, Kernel, LayerError, Placement, Run
 from layerscope._records.traits import Traits
 from layerscope._request import Array, Feeds, Loaded, Outputs, Port, Schedule, Source, Target
+
+LayerAnalysis = tuple[tuple[LayerError, ...], tuple[Finding, ...]]
 
 RunFields = Mapping[str, Any]
 """Some fields of a Run, by name."""
@@ -47,6 +49,8 @@ class Runtime:
     """What a reader of the report must know about how the adapter times them."""
     expose_taps: Callable[["Job", Path], tuple["Job", Taps]] | None = None
     """Returns a job that also outputs the model's inner tensors, with its files in the folder."""
+    analyse_layers: Callable[["Job", Path], LayerAnalysis] | None = None
+    """Gets the error of each layer from the runtime's own tool instead."""
     write: Callable[["Job", Path], "Export"] | None = None
     """Writes the model for `export`. By default the job's files are copied."""
     paired_suffix: str | None = None

@@ -120,9 +120,11 @@ class LayerErrors:
         Neighbouring layers that are rounded share one, as they must return to float together.
         """
         groups: list[list[str]] = []
+        paths: dict[str, set[str]] = {}
         for name in self._find_harmful():
-            paths = set(self._list_layers(name))
-            near = [g for g in groups if any(paths & set(self._list_layers(n)) for n in g)]
+            layers = self._list_layers(name)
+            paths[name] = set(layers if self._causes[name].is_rounding else layers[:1])
+            near = [group for group in groups if any(paths[name] & paths[n] for n in group)]
             for group in near[1:]:
                 near[0] += group
                 groups.remove(group)
@@ -133,6 +135,9 @@ class LayerErrors:
         return tuple(map(self._make_finding, groups))
 
     def _find_harmful(self) -> list[str]:
+        ends = [max(self._accumulated.get(name) or [np.inf]) for name in self._watched]
+        if max(ends) <= _ROUNDING:
+            return []
         harm = {name: _rms(errors, self.samples) for name, errors in self._harm.items() if errors}
         harmful = []
         for name in sorted(harm, key=lambda name: -harm[name]):

@@ -160,9 +160,13 @@ class _Search:
             ]
             distances = _distances(sampled, [self._sampled[other] for other in theirs])
             is_kept = np.array([pairs.get(name, "") for name in ours])[:, None] == np.array(theirs)
-            # A few numbers are often alike by chance.
-            rows, columns = np.nonzero(is_kept | (distances < (_SIMILAR if size >= 8 else _EQUAL)))
-            digits = np.log10(np.maximum(distances[rows, columns], 1e-6)).round(3)
+            distances = np.maximum(distances, _EQUAL)
+            # A few numbers are often alike by chance. And a view that is left over must not be
+            # paired with a tensor that is only near the one that it equals.
+            closest = distances.min(0)
+            is_near = (distances <= (_SIMILAR if size >= 8 else _EQUAL)) & (distances < 3 * closest)
+            rows, columns = np.nonzero(is_near | (is_kept & (closest > _EQUAL)))
+            digits = np.log10(distances[rows, columns]).round(3)
             taken = set()
             for index in np.argsort(digits - _LEAD * is_kept[rows, columns], kind="stable"):
                 row, column = rows[index], columns[index]
@@ -178,9 +182,9 @@ def _sample_positions(size: int) -> Array:
 
 
 def _sample(tensor: Array) -> Array:
-    """Return the values at fixed positions, with NaN for those that are not ordinary numbers."""
+    """Return the values at fixed positions, with 0 where masked and NaN after an overflow."""
     values = tensor.ravel()[_sample_positions(tensor.size)].astype(np.float64)
-    return np.where(np.abs(values) < MASK_VALUE, values, np.nan)
+    return np.select([values <= -MASK_VALUE, values < MASK_VALUE], [0, values], np.nan)
 
 
 def _distances(ours: list[Array], theirs: list[Array]) -> Array:

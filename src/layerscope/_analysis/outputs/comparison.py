@@ -10,7 +10,7 @@ from layerscope._base import units as units
 from layerscope._records import Check
 from layerscope._request import Array, Feeds, Outputs
 
-TOLERANCES = {"float32": 1e-3, "float16": 3e-2, "bfloat16": 1e-1, "int8": 5e-1}
+TOLERANCES = {"float32": 1e-3, "float16": 3e-2, "bfloat16": 1e-1, "int8": 5e-1, "int4": 5e-1}
 """The relative L2 error that a converted model may have, by the precision that it computes in."""
 REWRITE_TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 """The same for a rewritten graph on the same runtime, by its coarsest float type."""

@@ -38,6 +38,7 @@ def _expose_in_xml(job: Job, folder: Path) -> tuple[Job, Taps]:
     order = TopologicalSorter({n: [number for number, _ in ports] for n, ports in inputs.items()})
     for number in order.static_order():
         layer, fed = layers[number], [sources[port] for port in inputs[number] if port in sources]
+        layer.attrib.pop("output_names", None)  # a Result would keep those, and not the tap's name
         op, parents = layer.attrib["type"], tuple({name: 0 for names in fed for name in names})
         if op == "Parameter" or (fed and op not in _NO_DATA):
             for port in layer.findall("output/port"):

@@ -11,6 +11,7 @@ RUNTIME = Runtime(
     native_formats=("rknn",),
     converts=("onnx", *TORCH_FORMATS),
     install_hint="Install Rockchip's rknn-toolkit2 in another environment, and give its --python.",
+    analyse_layers=deferred(__name__, "layer_errors.analyse_layers"),
     kernels=deferred(__name__, "toolkit.time_kernels"),
     toolkit=deferred(__name__, "toolkit.ToolkitProgram"),
     traits=Traits(rockchip_npu=True),
