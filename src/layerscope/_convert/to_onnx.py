@@ -69,6 +69,7 @@ def _export(
     import torch
 
     from layerscope._convert import capture
+    from layerscope._convert.free_sizes import exporter_keywords
     from layerscope._readers.pytorch import internals, nested
     from layerscope._readers.pytorch.live import inference, warn_of_state
 
@@ -82,6 +83,7 @@ def _export(
             module = internals.uncompiled(module)  # or every path would have the wrapper's name
             if not scripted:
                 module.register_forward_hook(_as_tuple)
+            free = exporter_keywords(module, (args, kwargs), names, dynamo) if dynamic else {}
             try:
                 torch.onnx.export(
                     module,
@@ -92,7 +94,7 @@ def _export(
                     opset_version=opset or (None if dynamo else TRACED_OPSET),
                     dynamo=dynamo,
                     verbose=False,
-                    **_free_sizes(module, args, kwargs, names, dynamo) if dynamic else {},
+                    **free,
                 )
             except Exception as error:
                 errors.append(error)
@@ -107,30 +109,6 @@ def _export(
         f"Can't export {loaded.name} to ONNX: {describe(_root_cause(errors[0])).rstrip('.')}. "
         "Replace that operator, or use --runtime torch."
     ) from errors[0]
-
-
-def _free_sizes(
-    module: object, args: object, kwargs: object, names: Sequence[str], dynamo: bool
-) -> dict[str, object]:
-    """The exporter's keyword for free sizes. Only torch.export can find which ones may vary."""
-    import torch
-
-    from layerscope._readers.pytorch import nested
-
-    tensors = list(nested.tensors([args, kwargs]))
-    if dynamo:
-        sizes = torch.export.ShapesCollection()
-        for tensor in tensors:
-            sizes[tensor] = dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO)
-        return {"dynamic_shapes": sizes.dynamic_shapes(module, args, kwargs)}
-    axes: dict[str, dict[int, str]] = {}
-    for name, tensor in zip(names, tensors, strict=False):
-        is_tokens = tensor.dim() == 2 and not tensor.is_floating_point()
-        sides = (
-            {2: "height", 3: "width"} if tensor.dim() == 4 else {1: "length"} if is_tokens else {}
-        )
-        axes[name] = {0: "batch", **sides} if tensor.dim() else {}
-    return {"dynamic_axes": axes}
 
 
 def _name_free_axes(path: Path, folder: Path) -> Path:

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from math import ceil
 from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from layerscope import _readers, _runtimes
 from layerscope._base import units
@@ -129,21 +128,23 @@ def _describe_free_sizes(model: Loaded) -> str:
 def _check_export(
     module: Loaded, export: Loaded, folder: Path
 ) -> tuple[tuple[Check, ...], tuple[str, ...]]:
-    """Compare an export with its module: on the given input, and on a larger one if it may."""
+    """Compare an export with its module: on the given input, and at other free sizes."""
     precision = _runtimes.prepare(export, Target(""), folder).precision
     feeds, free, taken = _readers.feeds(module), _free_axes(export), _input_dims(export)
     checks: list[Check] = []
     warnings: list[str] = []
     with open_reference(module, folder) as original, open_reference(export, folder) as exported:
         cases: list[tuple[Feeds, Outputs]] = [(feeds, original.infer())]
-        # The module may have a longest sequence, and then only the batch can grow.
-        for axes in filter(None, (free, [(name, axis) for name, axis in free if axis == 0])):
+        for factor in (2, 0.5) if free else ():  # the module may have a longest sequence
             with suppress(LayerscopeError):
-                larger = _double(feeds, axes)
-                cases.append((larger, original.infer(larger)))
+                other = _resize(feeds, free, factor)
+                cases.append((other, original.infer(other)))
                 break
         if free and len(cases) == 1:
-            warnings.append(f"{module.name} fails on a larger input, so no other size was checked.")
+            warnings.append(
+                f"{module.name} fails on the other sizes that were tried, so "
+                "none of them was checked."
+            )
         for case, expected in cases:
             subject = f"{module.name} as exported, at {_describe_sizes(case)}"
             try:
@@ -157,9 +158,10 @@ def _check_export(
     return tuple(checks), tuple(warnings)
 
 
-def _double(feeds: Feeds, axes: Sequence[tuple[str, int]]) -> Feeds:
-    """Mirror the inputs along these axes, which keeps token numbers and masks valid."""
-    larger = dict(feeds)
+def _resize(feeds: Feeds, axes: Sequence[tuple[str, int]], factor: float) -> Feeds:
+    """Double a free batch, and scale the other free sizes. Repeated values keep tokens valid."""
+    resized = dict(feeds)
     for name, axis in axes:
-        larger[name] = np.concatenate([larger[name], np.flip(larger[name], axis)], axis)
-    return larger
+        size = ceil(resized[name].shape[axis] * (factor if axis else 2))
+        resized[name] = resized[name].take(range(size), axis, mode="wrap")
+    return resized

@@ -127,7 +127,7 @@ def name_free_axes(model: ir.Model) -> None:
     taken: Counter[str] = Counter()
     for symbol, name in wanted.items():
         taken[name] += 1
-        wanted[symbol] = name if taken[name] == 1 else f"{name}{taken[name]}"
+        wanted[symbol] = name if taken[name] == 1 or name == "batch" else f"{name}{taken[name]}"
 
     def rename(size: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(size, int) or size.value is None:
