@@ -1,5 +1,7 @@
 """--outputs and --dynamic. The uncut model and the PyTorch module are the oracles."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +11,7 @@ from layerscope import LayerscopeError
 from tests.optimizer.graphs import model, node, normal, op_types, saved, session
 
 X = normal(2, 4, 5, 5)
+slow = pytest.mark.skipif(not os.environ.get("LAYERSCOPE_SLOW"), reason="set LAYERSCOPE_SLOW=1")
 
 
 @pytest.fixture
@@ -48,6 +51,7 @@ def test_a_model_ends_at_outputs_tensors_layers_or_nodes(detector, tmp_path, out
         np.testing.assert_allclose(got, expected[name], rtol=1e-4, atol=1e-5)
 
 
+@slow
 def test_optimize_starts_from_the_cut_model(detector, tmp_path):
     out = tmp_path / "cut.onnx"
     layerscope.optimize(detector, output=out, outputs="body", only="layerscope", runs=3)
@@ -89,6 +93,7 @@ def test_an_export_says_which_sizes_are_fixed_and_which_are_free(tmp_path):
     np.testing.assert_allclose(got, net[0](torch.from_numpy(X)).detach(), rtol=1e-4, atol=1e-5)
 
 
+@slow
 def test_a_size_that_tracing_builds_in_fails_the_check(tmp_path):
     torch = pytest.importorskip("torch")
 

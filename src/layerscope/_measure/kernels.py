@@ -54,7 +54,7 @@ def find_rewrites(job: Job, run: Run) -> list[RewriteMatch]:
         path = job.files[0]
     if path is None or not run.kernel_sum_us:
         return []
-    from layerscope._onnx.rewrites.matches import match_rewrites
+    from layerscope._onnx.rewrite_matches import match_rewrites
 
     progress.step("Looking for rewrites")
     try:

@@ -30,9 +30,7 @@ def fuse_attention(editor: Editor, node: ir.Node) -> ir.Value | None:
         return None
     if e.attribute(softmax, "axis", -1 if editor.opset >= 13 else 1) not in (-1, 3):
         return None
-    masked: Sequence[tuple[ir.Value | None, ir.Value | None]]
-    masked = e.operand_orders(_sole_producer(softmax.inputs[0], "Add"))
-    for scores, mask in masked or [(softmax.inputs[0], None)]:
+    for scores, mask in _split_mask(softmax.inputs[0]):
         scores, scale = _before_scaling(scores)
         if (product := _sole_producer(scores, "MatMul")) is None:
             continue
@@ -55,6 +53,13 @@ def fuse_attention(editor: Editor, node: ir.Node) -> ir.Value | None:
             )
             return _reshape_like(editor, node, fused, value.heads)
     return None
+
+
+def _split_mask(value: ir.Value | None) -> Sequence[tuple[ir.Value | None, ir.Value | None]]:
+    """List the ways to read a value as scores plus a mask, or else as scores alone."""
+    if pairs := e.operand_orders(_sole_producer(value, "Add")):
+        return pairs
+    return [(value, None)]
 
 
 def _reshape_like(editor: Editor, node: ir.Node, fused: ir.Value, heads: int) -> ir.Value:
