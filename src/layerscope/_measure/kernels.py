@@ -12,6 +12,10 @@ from layerscope._request import Loaded
 from layerscope._sessions.job import Job
 
 MAX_PROFILED_RUNS = 30
+_LAUNCH_TIMES = (
+    "On a GPU, a layer's time can include the launch of its kernels, so small layers look slower "
+    "than they are. If the runtime records no GPU events, it is only the time of that launch."
+)
 
 
 def add_kernels(run: Run, job: Job, graph: Graph | None, timeout: float | None) -> Run:
@@ -24,7 +28,8 @@ def add_kernels(run: Run, job: Job, graph: Graph | None, timeout: float | None) 
         return replace(run, error=f"Timing the layers failed: {error}")
     if kernels:
         notes = () if job.target.runner else filter(None, [job.runtime.kernels_note])
-        return replace(run, kernels=kernels, notes=(*run.notes, *notes))
+        launches = [_LAUNCH_TIMES] * job.target.device.startswith("cuda")
+        return replace(run, kernels=kernels, notes=(*run.notes, *notes, *launches))
     note = f"{run.runtime} gives no time for each layer here, so only the whole model was timed."
     return replace(run, notes=(*run.notes, note))
 
