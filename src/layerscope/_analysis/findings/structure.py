@@ -28,8 +28,8 @@ def large_pools(context: RunContext) -> Iterator[Finding]:
         message = f"Max-pools of {sizes} run at stride 1{context.time_suffix(indices)}."
     else:
         message = (
-            f"Three ever slower pools in a row take {context.describe_time(indices)}. "
-            "That looks like an SPP block of 5x5, 9x9 and 13x13 windows."
+            f"Three pools in a row take {context.describe_time(indices)}. Their times are "
+            "very unequal, as in an SPP block of 5x5, 9x9 and 13x13 windows."
         )
     pyramids = [group for group, sizes in groups if not sizes or _is_pyramid(sizes)]
     kept = [group[0] for group in pyramids if group]
