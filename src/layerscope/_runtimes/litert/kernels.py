@@ -49,7 +49,8 @@ def _restore_paths(ran: Graph, source: Graph) -> Graph:
             lost[found.macs].append(op.path)
 
     def restore(op: Op) -> Op:
-        paths = lost[found.macs] if op.path not in known and (found := cost(op)) else []
+        counted = None if op.path in known else cost(op)
+        paths = lost[counted.macs] if counted else []
         return replace(op, path=paths[0]) if len(paths) == 1 else op
 
     return replace(ran, ops=tuple(map(restore, ran.ops)))
