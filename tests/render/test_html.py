@@ -141,6 +141,8 @@ def test_a_layer_is_chosen_in_all_the_views(opened, profiled):
         page.click(".node:has-text('spp')")
         page.click(".node:has-text('pool9')")
         assert chosen_rows(page) == ["spp.pool9"]
+        row, frame = (page.locator(f"#layers {s}").bounding_box() for s in (".cursor", ".scroll"))
+        assert frame["y"] < row["y"] < frame["y"] + frame["height"] - row["height"]
 
 
 def test_a_finding_lights_only_its_layers_even_after_a_zoom(opened, profiled):
@@ -213,7 +215,7 @@ def test_a_sweep_has_short_names_sorts_and_labels_every_dot(opened):
         expect(page.locator("tr.marked")).to_contain_text("net7.onnx")
         page.click("table.sortable th:has-text('Median') button")
         assert models.all_inner_texts()[:2] == ["net7.onnx", "net6.onnx"]
-        expect(page.locator("details.warning summary")).to_have_text("8 warnings")
+        expect(page.locator("details.warning summary")).to_have_text("6 more warnings")
         assert page.locator("#scatter text.strong").count() == page.locator("circle").count() == 8
         assert all(f"net{n}.onnx" in page.text_content("#scatter") for n in range(8))
 

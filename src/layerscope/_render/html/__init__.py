@@ -38,17 +38,22 @@ def draw(report: ReportData) -> str:
         "charts": [{"id": c.id, "type": c.type, "data": c.data} for c in results + details],
     }
     paths = Facts.of("Files", *((short, path) for path, short in names.items()), folded=True)
+    above, below = (
+        _drop_empty(_result_blocks(report)),
+        _drop_empty([*_detail_blocks(report), paths]),
+    )
     return _template().render(
         report=report,
         title=page_title(report),
         answer=answer_messages(report),
         headline=headline_figures(report),
         messages=messages(report),
-        results=_drop_empty(_result_blocks(report)),
+        results=[block for block in above if not _is_folded(block)],
         result_charts=results,
         tree_names=[tree.name for tree in trees],
         located={finding for tree in trees for finding in tree.findings},
-        details=_drop_empty([*_detail_blocks(report), paths]),
+        details=[block for block in below if not _is_folded(block)],
+        folded=[block for block in above + below if _is_folded(block)],
         detail_charts=details,
         effects=EFFECTS,
         units=units,
@@ -79,6 +84,10 @@ def _result_blocks(report: ReportData) -> list[Block]:
 def _detail_blocks(report: ReportData) -> list[Block]:
     model = detailed_model(report)
     return [*kernel_blocks(report), *(model_facts(model) if model else ())]
+
+
+def _is_folded(block: Block) -> bool:
+    return isinstance(block, Facts | Table) and block.folded
 
 
 def _drop_empty(blocks: list[Block]) -> list[Block]:

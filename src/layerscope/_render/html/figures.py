@@ -60,8 +60,9 @@ class LayerFigures:
             "rate": row.gflops_per_s,
             "fused": None if row.kernels or row.fused_into is None else row.fused_into or "(model)",
         }
-        if row.layer and row.path in self._errors:
-            cells["error"] = self._errors[row.path]
+        layer = self.rows[self.layer_row[row.path]]
+        if row is not layer and not any(child.layer for child in layer.children):
+            cells["error"] = None  # it was measured for the whole layer, and not for this operator
         return cells
 
     def rows_of_finding(self, finding: Finding) -> list[int]:

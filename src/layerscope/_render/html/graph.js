@@ -79,7 +79,7 @@ function drawEdges(group, layout, nodes, at) {
     const passes = bends.flatMap(({ x, y }) => [{ x, y: y - half }, { x, y: y + half }]);
     const { line, head, label } = edgePath([{ ...source, y: source.y + half }, ...passes, { ...target, y: target.y - half }], isArc);
     right = largest([right, ...bends.map(({ x }) => x), isArc ? Math.max(source.x, target.x) + ARC : 0]);
-    lines.push(svg("path", { d: line, class: "edge" }), svg("path", { d: head, class: "head" }));
+    lines.push(svg("path", { d: line, class: isArc ? "edge arc" : "edge" }), svg("path", { d: head, class: "head" }));
     if (!labels.has(`${from} ${shape}`)) labels.set(`${from} ${shape}`, svg("text", { x: label.x + 6, y: label.y + 2 }, [shape]));
     if (nodes[from].fusion !== undefined && nodes[from].fusion === nodes[to].fusion) joins.push(line);
   });

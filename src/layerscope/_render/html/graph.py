@@ -173,6 +173,7 @@ class _GraphBuilder:
             if node.path is None:
                 operator = self._operators[operators[0]]
                 cells |= {"label": operator.op.removeprefix("aten."), "type": operator.kind}
+                cells["error"] = figures.cells[row]["error"]
             cells = {k: v for k, v in cells.items() if v != figures.cells[row].get(k)}
             cells["row"] = row
         kernels = {self._flow.kernel_of.get(index) for index in operators}

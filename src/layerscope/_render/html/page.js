@@ -26,6 +26,12 @@ function drawViews() {
   drawTable(state);
 }
 
+/** Starts with what the report is about: the errors, the times, or which layers are quantised. */
+function firstColouring({ columns, top }, colourings) {
+  if (columns.error) return "error";
+  return top.precision === "mixed" && !columns.time ? "precision" : colourings[0];
+}
+
 function showTree(index) {
   const tree = linkTree(DATA.trees[index]), perDepth = [];
   for (const depth of tree.columns.depth) perDepth[depth] = (perDepth[depth] ?? 0) + 1;
@@ -35,7 +41,7 @@ function showTree(index) {
   const colourings = Object.keys(COLOURINGS).filter((key) => key in tree.columns);
   Object.assign(state, {
     index, tree, metrics, metric: metrics[0] ?? "time", columns: usedColumns(tree),
-    group: 0, mustScrollGraph: true, colouring: colourings.includes("error") ? "error" : colourings[0],
+    group: 0, mustScrollGraph: true, colouring: firstColouring(tree, colourings),
     collapsed: new Set(tree.rows.filter((row) => row.children.length && row.depth >= open)),
     sort: null, query: ($("#search").value = ""), cursor: null,
   });

@@ -21,6 +21,12 @@ const COLUMNS = [
   { key: "unit", title: "Unit", ifVaried: true },
 ];
 
+const COLUMN_NOTES = {
+  own: "A name in brackets is an operator that its layer runs itself.",
+  fused: "The time of a fused layer is in another layer's kernel.",
+  error: "A block shows the largest error inside it.",
+};
+
 function usedColumns({ columns }) {
   const isVaried = (cells) => new Set(cells).add(0).size > 2;
   return COLUMNS.filter(({ key, ifVaried }) => key in columns && (!ifVaried || isVaried(columns[key])));
@@ -74,7 +80,8 @@ function drawTable(state) {
   $("#layers table").ariaRowCount = state.listed.length + 1;
   $("#count").textContent = `${show.exact(state.listed.length)} of ${show.exact(tree.rows.length)} rows. ` + (
     sort ? "A sorted table leaves out the blocks, so that the shares add up."
-      : query ? "These match the search." : "A row includes the rows inside it.");
+      : query ? "These match the search." : "A row includes the rows inside it.") +
+    Object.entries(COLUMN_NOTES).map(([key, note]) => (key in tree.columns ? ` ${note}` : "")).join("");
   drawRows(state);
   if (state.mustScrollTable) {
     const top = state.listed.indexOf(state.cursor) * ROW_HEIGHT;
@@ -107,7 +114,7 @@ function headings(state, column) {
 
 function drawRows(state) {
   const { listed } = state, isWhole = state.isPrinting || listed.length <= MAX_WHOLE_TABLE;
-  const inView = Math.floor(state.tableTop / ROW_HEIGHT);
+  const inView = isWhole ? 0 : Math.floor(state.tableTop / ROW_HEIGHT);
   const start = Math.max(0, Math.min(inView - SPARE_ROWS, listed.length - DRAWN_ROWS));
   const drawn = isWhole ? listed : listed.slice(start, start + DRAWN_ROWS), body = html("tbody");
   const spacer = (rows) => rows && body.append(

@@ -34,6 +34,8 @@ def build_trees(report: ReportData) -> list[Tree]:
     models = [model for model in ([only] if only else report.models) if model.layers]
     matched = [matched_run(report, model) for model in models]
     trees = [_model_tree(report, model, run) for model, run in zip(models, matched, strict=True)]
+    if report.candidates:  # the result comes first
+        trees.reverse()
     return trees + [
         _tree(run_title(run), report, run, [*_kernel_rows(run.kernels, kind_label)], {})
         for run in report.runs

@@ -134,7 +134,7 @@ def _layers_table(layers: Sequence[LayerChange]) -> Iterator[Table]:
     caption = f"These are the largest {len(shown)} of {len(layers):,}. --format csv has them all."
     if shown:
         caption *= len(layers) > len(shown)
-        yield Table.of("Layers that differ", columns, shown, caption, folded=True)
+        yield Table.of("Layers that differ", columns, shown, caption)
 
 
 def _size_of_change(layer: LayerChange) -> list[float]:
