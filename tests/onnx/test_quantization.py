@@ -164,9 +164,12 @@ def test_layers_in_branches_are_calibrated_only_where_samples_go(quantizer):
     body = """top = ReduceMax<keepdims = 0>(x) usual = Greater(top, zero)
         y = If(usual) <then_branch = t () => (float[1,8,6,6] r) { a = Conv(x, w0) r = Relu(a) },
                        else_branch = e () => (float[1,8,6,6] b) { b = Conv(x, w1) }>"""
-    made = quantizer(parse(IMAGE_PORTS, body, zero=np.array(0, "f"), **kernels(2)), IMAGES)
+    proto = parse(IMAGE_PORTS, body, zero=np.array(0, "f"), **kernels(2))
+    proto.graph.node[2].attribute[0].g.initializer.append(proto.graph.initializer.pop(1))
+    made = quantizer(proto, IMAGES)
     assert {name for name, _ in made.calibration} == {"x", "r"}
-    assert 0 < made.error(made.write("a")) < 0.05
+    assert 0 < made.error(path := made.write("a")) < 0.05
+    assert "w0" not in {value.name for value in storage.initializers(storage.load(path))}
 
 
 def test_fused_attention_becomes_qattention(quantizer):
@@ -187,5 +190,5 @@ def test_each_layers_error_is_that_of_quantising_it_alone(quantizer, tmp_path):
     model = storage.load(made.prepared)
     errors = measure_sensitivity(model, plan, made.calibration, ROWS, tmp_path)
     assert errors["b"] > 2 * errors["a"]
-    for layer in "ab":  # values up to 1 are judged apart, and have about twice the relative error
-        assert 1 < errors[layer] / made.error(made.write(layer, "dynamic")) < 3
+    for layer in "ab":
+        assert errors[layer] == pytest.approx(made.error(made.write(layer, "dynamic")), rel=0.1)

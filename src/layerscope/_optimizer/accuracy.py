@@ -86,7 +86,12 @@ class AccuracyMeter:
 
     def warnings(self, winner: CandidateFile) -> Iterator[str]:
         yield from self._evaluator.warnings
-        if not winner.lossy or winner.path not in self._scores:
+        if not winner.lossy:
+            if any(2 * drop.standard_error > self.max_drop for drop in self._drops.values()):
+                yield (
+                    f"The search's {self.search_part.count():,} samples are too few for a limit of "
+                    f"{100 * self.max_drop:g}%. With more samples it may find an int8 mix."
+                )
             return
         drop = measure_drop(self._scores[self._original.path], self._scores[winner.path])
         if drop.low <= self.max_drop < drop.high:
@@ -102,11 +107,11 @@ class AccuracyMeter:
         return self._scores[candidate.path]
 
     def _score(self, candidate: CandidateFile, part: Dataset) -> Scores:
-        progress.step(f"Scoring {candidate.name} on {part.count():,} samples")
-        with progress.details():
-            if candidate.path == self._original.path:
-                return self._evaluator.score_reference(part)
-            return self._evaluator.score(self._timer.job(candidate), part)
+        if candidate.path == self._original.path:
+            return self._evaluator.score_reference(part)
+        kind = "search" if part is self.search_part else "held-out"
+        progress.step(f"Scoring {candidate.name} on {part.count():,} {kind} samples")
+        return self._evaluator.score(self._timer.job(candidate), part)
 
 
 def require_samples_to_split(dataset: Dataset) -> None:

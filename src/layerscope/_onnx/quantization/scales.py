@@ -108,8 +108,23 @@ def quantize_weights(
     scales = np.abs(weights).max((2, 3), keepdims=True) / np.float32(2 ** (bits - 1) - 1)
     floor = np.maximum(np.broadcast_to(least, scales.size), 1e-20).reshape(scales.shape)
     scales = np.maximum(scales, floor, dtype=np.float32)
-    values = np.rint(weights / scales)
+    values = _round_kernels(weights / scales, 2 ** (bits - 1) - 1)
     shift = np.zeros(scales.size, np.float32)
     if mean is not None:
         shift = _scale_inputs(values * scales - weights, mean).sum((2, 3)).reshape(-1)
     return QuantizedWeights(values.astype(np.int8), scales.reshape(-1), bias - shift)
+
+
+def _round_kernels(weights: Array, limit: int) -> Array:
+    """Round so that the errors in each kernel add up to almost zero.
+
+    Neighbouring pixels have similar values, so such errors mostly cancel in the output. The weights
+    that are closest to halfway are the ones that are rounded the other way.
+    """
+    values: Array = np.rint(weights)
+    if weights.shape[3] > 1:
+        errors = weights - values
+        missing = np.rint(errors.sum(3, keepdims=True))
+        ranks = np.argsort(np.argsort(-np.sign(missing) * errors, axis=3), axis=3)
+        values = np.clip(values + np.sign(missing) * (ranks < np.abs(missing)), -limit, limit)
+    return values

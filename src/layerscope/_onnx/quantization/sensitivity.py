@@ -19,6 +19,7 @@ from layerscope._request import Array
 from layerscope._request.dataset import Feeds
 
 _CHOICE = "layerscope_int8_layer"
+_MIN_BOXES = 64
 
 
 def measure_sensitivity(
@@ -64,16 +65,20 @@ def _add_switch(match: Match, int8_nodes: list[ir.Node], choice: ir.Value, index
 def _squared_error(expected: object, actual: object) -> float:
     """Return the relative squared error of one output, at most 1.
 
-    Values up to 1 are judged apart from larger ones, or a detector's coordinates would hide any
-    error in its scores.
+    Channels that hold probabilities are also judged by themselves, or a detector's coordinates
+    would hide any error in its scores.
     """
     want, got = np.asarray(expected), np.asarray(actual)
     if want.shape != got.shape:
         return 1.0
     if want.dtype.kind != "f":
         return float(np.mean(want != got)) if want.size else 0.0
-    small, large = np.abs(want) <= 1, np.isfinite(want) & (np.abs(want) > 1)
-    return max(_share(want[part], got[part]) for part in (small, large))
+    want, got = (np.nan_to_num(array, posinf=0, neginf=0) for array in (want, got))
+    errors, is_probability = [_share(want, got)], (want >= 0) & (want <= 1)
+    for axis in (axis for axis, size in enumerate(want.shape) if want.size >= _MIN_BOXES * size):
+        scores = is_probability.all(tuple(other for other in range(want.ndim) if other != axis))
+        errors.append(_share(want.compress(scores, axis), got.compress(scores, axis)))
+    return max(errors)
 
 
 def _share(want: Array, got: Array) -> float:

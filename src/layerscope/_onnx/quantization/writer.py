@@ -37,6 +37,10 @@ def write_plan(model: ir.Model, plan: Plan, calibration: Calibration) -> None:
         replace_result(match, writer.write(match))
     quantize_tables(model, plan.float_tables)
     cleanup.prune(model)
+    for graph in model.graph.subgraphs():  # pruning leaves the float weights in branches
+        for name, value in list(graph.initializers.items()):
+            if not (value.uses() or value.is_graph_output()):
+                del graph.initializers[name]
     NameFixPass()(model)
 
 

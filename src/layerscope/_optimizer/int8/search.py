@@ -56,10 +56,16 @@ class _Search:
         self._plans: dict[CandidateFile, frozenset[str]] = {}
         self._fastest: frozenset[str] = frozenset()
         self._errors: dict[str, float] = {}
+        self._too_close: list[CandidateFile] = []
         self._notes: list[str] = []
 
     def run(self, meter: AccuracyMeter | None) -> Result:
         winner = self._search_by_accuracy(meter) if meter else self._search_by_speed()
+        for candidate in (c for c in self._too_close if c is not winner and c.passed):
+            candidate.refuse("its drop in the search was too close to the limit")
+        untimed = [c for c in self._plans if meter and not self._timer.run(c)]
+        if untimed and self._store.deadline.allows_step():  # to show the whole trade-off
+            self._timer.time_once(untimed)
         if winner in self._plans:
             self._notes.append(_describe_bits(self._maker.weight_bits))
         has_plan = winner in self._plans or winner is self._base
@@ -137,18 +143,18 @@ class _Search:
         """Yield plans that hold on the search's samples, each more careful than the last.
 
         Picking the best of several plans favours a lucky one. So a plan must hold by one standard
-        error, unless it is the most exact form of the fastest layers.
+        error, unless it is the most exact form of the fastest layers, or no other is left.
         """
         if self._holds(fastest, meter, strictly=True):
             yield fastest
         equalized = self._make(self._fastest)
-        is_same = equalized and equalized.path == fastest.path
-        if equalized and not is_same and self._holds(equalized, meter, strictly=False):
+        if equalized and self._holds(equalized, meter, strictly=False):
             yield equalized
         ladder = self._order_by_error(meter.search_part)
         while ladder and (found := self._bisect(ladder, meter)):
             yield found[0]
             ladder = ladder[: ladder.index(found[1]) * 3 // 4]
+        yield from [candidate for candidate in self._too_close if candidate.passed]
 
     def _holds(self, candidate: CandidateFile, meter: AccuracyMeter, strictly: bool) -> bool:
         if not self._store.deadline.allows_step() and not self._forced:
@@ -156,9 +162,12 @@ class _Search:
         drop = meter.search_drop(candidate)
         if drop.value + strictly * drop.standard_error <= meter.max_drop + 1e-12:
             return True
-        where = "over" if drop.value > meter.max_drop else "too close to"
-        reason = f"it lost {100 * drop.value:.2g} points in the search, which is {where} the limit"
-        candidate.refuse(reason)
+        if drop.value > meter.max_drop + 1e-12:
+            candidate.refuse(
+                f"its drop of {100 * drop.value:.2g} points in the search is too large"
+            )
+        else:
+            self._too_close.append(candidate)
         return False
 
     def _order_by_error(self, part: Dataset) -> list[frozenset[str]]:
