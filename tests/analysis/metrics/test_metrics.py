@@ -106,6 +106,7 @@ def softmax(*shape):
     [
         ("output", RANDOM.normal(size=(1, 1000)), "top1"),
         ("output", softmax(1, 2), "top1"),
+        ("output", 224 * RANDOM.random((1, 63)), "cosine"),
         ("output", np.full((1, 64), 1 / 8), "cosine"),
         ("embedding", RANDOM.normal(size=(1, 512)), "cosine"),
         ("output", RANDOM.normal(size=(1, 197, 48)), "cosine"),

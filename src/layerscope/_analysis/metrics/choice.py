@@ -15,6 +15,7 @@ _EMBEDDING = re.compile("embed|hidden|feature|pool", re.IGNORECASE)
 _SCORES = re.compile("logit|prob|score", re.IGNORECASE)
 _PREFERRED = {"boxes": re.compile("box", re.IGNORECASE), "top1": _SCORES, "top5": _SCORES}
 _MAX_CLASSES = 25_000
+_MAX_LOGIT = 64
 _ROUNDING = 0.02  # a quantised probability may lie just outside 0 to 1
 
 
@@ -97,7 +98,8 @@ def _looks_like_classes(outputs: Outputs, task: Task) -> bool:
         return True
     is_embedding = abs(np.linalg.norm(output) - 1) < 1e-3 or _EMBEDDING.search(task.output)
     is_wave = output.size > _MAX_CLASSES or (output.ndim > 2 and output.shape[-1] > 1)
-    return task.output == next(iter(outputs)) and not (is_embedding or is_wave)
+    is_position = np.abs(output).max() > _MAX_LOGIT  # such as a landmark in pixels
+    return len(outputs) == 1 and not (is_embedding or is_wave or is_position)
 
 
 def _looks_like_mask(task: Task, image: Array) -> bool:

@@ -103,14 +103,14 @@ class ImageEncoder:
 
     def describe(self) -> str:
         steps, size = self._steps, f"{self._height or 'H'}x{self._width or 'W'}"
-        shown = units.shape(steps.resize) if isinstance(steps.resize, tuple) else steps.resize
+        resize = self._resize_before_crop()
+        shown = units.shape(resize) if isinstance(resize, tuple) else f"a shorter side of {resize}"
         if not (self._height or self._width):
-            geometry = f"resized to a shorter side of {shown}" if shown else "kept at their size"
+            geometry = f"resized to {shown}" if steps.resize else "kept at their size"
         elif steps.letterbox:
             geometry = f"fitted into {size} with grey borders"
         elif steps.crop or isinstance(steps.resize, int):
-            resize = self._resize_before_crop()
-            first = f"resized to {shown or resize} ({steps.filter}) and " if resize else ""
+            first = f"resized to {shown} ({steps.filter}) and " if resize else ""
             geometry = f"{first}cropped to {size}"
         else:
             geometry = f"resized to {size} ({steps.filter})"
