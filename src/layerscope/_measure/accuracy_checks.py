@@ -38,21 +38,29 @@ def plan_accuracy(
 
 
 def add_row_accuracy(
-    run: Run, checks: Sequence[Check], job: Job, evaluator: Evaluator | None
+    run: Run,
+    checks: Sequence[Check],
+    job: Job,
+    evaluator: Evaluator | None,
+    known: Scores | None = None,
 ) -> tuple[Run, tuple[Check, ...]]:
     """Add accuracy to a timed row. A check that only asks for data is then left out."""
-    run, scores = add_accuracy(run, job, evaluator)
+    run, scores = add_accuracy(run, job, evaluator, known=known)
     return run, tuple(check for check in checks if not (scores and _asks_for_data(check)))
 
 
 def add_accuracy(
-    run: Run, job: Job, evaluator: Evaluator | None, dataset: Dataset | None = None
+    run: Run,
+    job: Job,
+    evaluator: Evaluator | None,
+    dataset: Dataset | None = None,
+    known: Scores | None = None,
 ) -> tuple[Run, Scores | None]:
-    """Score a job on its own runtime and device. Bad data raises; a failed runtime sets `error`."""
+    """Score a job, unless its scores are `known`. Bad data raises; a runtime fails the run."""
     if evaluator is None or run.error:
         return run, None
     try:
-        scores = evaluator.score(job, dataset)
+        scores = known or evaluator.score(job, dataset)
     except NoOutputsError as error:
         return update_run(run, {"warnings": [f"Accuracy was not measured. {error}"]}), None
     except RunError as error:

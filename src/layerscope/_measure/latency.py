@@ -42,12 +42,18 @@ class Measurement:
 
 
 def measure(
-    jobs: Sequence[Job], schedule: Schedule, opener: Opener = create_session, *, share: bool = False
+    jobs: Sequence[Job],
+    schedule: Schedule,
+    opener: Opener = create_session,
+    *,
+    share: bool = False,
+    afterwards: Callable[[Session], None] | None = None,
 ) -> list[Measurement]:
     """Time jobs. One that fails has `run.error` set, and the others go on.
 
     A phone or board is small and its link may fail, so it holds one job at a time. A verdict of
-    "faster" needs the jobs to take turns, and so has them `share` the device.
+    "faster" needs the jobs to take turns, and so has them `share` the device. `afterwards` may use
+    each session once all the timing beside it is done.
     """
     trials = [_Trial(job, plan_run(job)) for job in jobs]
     waiting = list(trials)
@@ -67,6 +73,9 @@ def measure(
             for trial in group:
                 trial.finish(schedule)
                 trial.check_load(load)
+            for trial in group:
+                if afterwards and isinstance(trial.session, Session):
+                    afterwards(trial.session)
     return [Measurement(trial.run, trial.outputs, trial.raised) for trial in trials]
 
 

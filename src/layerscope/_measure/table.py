@@ -9,6 +9,7 @@ from pathlib import Path
 
 from layerscope import _readers, _runtimes
 from layerscope._analysis.findings.placement import provider_fallback
+from layerscope._analysis.metrics.scores import Scores
 from layerscope._analysis.model import analyse
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._base.files import scratch_folder
@@ -24,6 +25,7 @@ from layerscope._records import NO_RUNTIME, Check, Model, ReportData, Run
 from layerscope._request import Loaded, Schedule, Source, Target
 from layerscope._request.data import DataOptions
 from layerscope._sessions.job import Job
+from layerscope._sessions.session import Session
 
 
 def measure_table(
@@ -61,6 +63,7 @@ class _Table:
     def __init__(self, folder: Path, schedule: Schedule, data: DataOptions | None) -> None:
         self._folder, self._schedule, self._data = folder, schedule, data
         self._evaluators: dict[int, Evaluator | None] = {}  # by the id of the job
+        self._scores: dict[int, Scores] = {}
         self._rows: list[Job | Run] = []
         self._loaded: list[tuple[Loaded, slice]] = []  # each with its rows
         self._errors: list[LayerscopeError] = []
@@ -103,7 +106,7 @@ class _Table:
 
     def measure_rows(self) -> ReportData:
         jobs = [row for row in self._rows if isinstance(row, Job)]
-        results = iter(measure(jobs, self._schedule))
+        results = iter(measure(jobs, self._schedule, afterwards=self._score))
         runs: list[Run] = []
         checks: list[Check] = []
         for row in self._rows:
@@ -123,6 +126,17 @@ class _Table:
             notes=tuple(f"{row}: {error}" for row, error in self._left_out.items()),
         )
 
+    def _score(self, session: Session) -> None:
+        """Use the session that was timed, to save a second start.
+
+        A module gets a new one, as the timed runs may have changed its state. So does a job that
+        fails here, and its error is then reported.
+        """
+        job = session.job
+        if (evaluator := self._evaluators.get(id(job))) and not job.live:
+            with suppress(LayerscopeError):
+                self._scores[id(job)] = evaluator.score(job, session=session)
+
     def _count_models(self, runs: Sequence[Run]) -> Iterator[Model]:
         """Count the models that ran well. Counting may run a model in this process."""
         for loaded, rows in self._loaded:
@@ -139,7 +153,9 @@ class _Table:
                 return replace(measured.run, error=str(error)), ()
         run, checks = check_conversion(job, measured, self._folder)
         try:
-            return add_row_accuracy(run, checks, job, self._evaluators[id(job)])
+            return add_row_accuracy(
+                run, checks, job, self._evaluators[id(job)], self._scores.get(id(job))
+            )
         except LayerscopeError as error:
             self._errors.append(error)
             return replace(run, error=str(error)), checks
