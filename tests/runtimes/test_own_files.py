@@ -146,3 +146,18 @@ def test_litert_torch_converts_in_another_interpreter():
     python, call = os.environ["LAYERSCOPE_LITERT_PYTHON"], models.nested_call()
     report = layerscope.bench(models.Nested(), runtime="litert", python=python, **call, **QUICK)
     assert report.runs[0].error is None and report.checks[0].max_abs_error < 1e-5
+
+
+def test_an_openvino_files_state_is_put_back_after_each_run(tmp_path):
+    import openvino as ov
+    from openvino import opset6
+
+    x = opset6.parameter([2, 4], np.float32, name="x")
+    total = opset6.add(opset6.read_value(opset6.constant(0 * X), "total"), x)
+    model = ov.Model([opset6.result(total)], [opset6.assign(total, "total")], [x], "adder")
+    ov.save_model(model, tmp_path / "m.xml", compress_to_fp16=False)
+    loaded = _readers.load(Source(tmp_path / "m.xml"))
+    with open_session(_runtimes.prepare(loaded, Target("openvino"), tmp_path)) as session:
+        session.warm_up(2)
+        for _ in range(2):
+            assert np.array_equal(*session.infer({"x": X}).values(), X)

@@ -16,8 +16,8 @@ from layerscope._readers.pytorch import nested
 from layerscope._readers.pytorch.live import inference
 from layerscope._readers.pytorch.state import preserve_state
 from layerscope._request import Array, Loaded
-from layerscope._worker.adapters import flatten
 from layerscope._worker.adapters.torch import place_on_device
+from layerscope._worker.nesting import flatten
 
 _FROZEN_BRANCHES = (
     "The model was traced, and it turns tensors into Python values. What it decided on this "

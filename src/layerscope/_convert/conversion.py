@@ -144,7 +144,7 @@ def find_interpreter(python: str | None) -> str:
 
 def calibration_samples(
     target: Target, feeds: Mapping[str, Array]
-) -> tuple[list[dict[str, Array]], tuple[str, ...]]:
+) -> tuple[Sequence[Mapping[str, Array]], tuple[str, ...]]:
     """Return the batches for --int8 calibration, and a warning if they are random."""
     if not target.int8:
         return [], ()

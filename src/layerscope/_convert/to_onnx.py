@@ -13,7 +13,7 @@ from layerscope._base.silence import silence
 from layerscope._onnx.file import read_structure
 from layerscope._readers.formats import FORMATS
 from layerscope._request import Array, Loaded, Source, parse_inputs
-from layerscope._worker.adapters import flatten
+from layerscope._worker.nesting import flatten
 
 TRACED_OPSET = 17
 """The oldest with LayerNormalization, and one that the tracing exporter writes in full."""

@@ -1,6 +1,6 @@
 """Writes copies of a model whose inner tensors can be read, or read and replaced."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import onnx
@@ -17,7 +17,7 @@ COMPUTED, GIVEN, USE_GIVEN = "computed ", "given ", "use given "
 
 def read_taps(path: Path, graph: Graph) -> Taps:
     """List the taps in the main graph of the file, of which `graph` was read."""
-    attributes = {}
+    attributes: dict[str, Mapping[str, object]] = {}
     for node in map(Node, read_structure(path).graph.node):
         plain = {k: v for k, v in node.attrs.items() if isinstance(v, int | float | str | tuple)}
         attributes |= dict.fromkeys(node.outputs, plain)
@@ -32,7 +32,7 @@ def write_exposed_copy(path: Path, names: Iterable[str], target: Path) -> None:
     write_copy(model, path, target)
 
 
-def write_replayable_copy(path: Path, dtypes: dict[str, int], target: Path) -> None:
+def write_replayable_copy(path: Path, dtypes: Mapping[str, int], target: Path) -> None:
     """Put a switch after each tensor in `dtypes`, so that its readers can get a given value."""
     model = read_structure(path)
     nodes = []

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from layerscope._onnx import branches, editing, storage
 from layerscope._request import Feeds, Outputs
-from layerscope._worker.adapters import flatten
+from layerscope._worker.nesting import flatten
 
 _KEEPS_ORDER = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _LOGITS = "logits of "

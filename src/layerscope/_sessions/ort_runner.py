@@ -16,7 +16,7 @@ from layerscope._request import Array, Feeds, Outputs
 from layerscope._sessions.device import DeviceSession
 from layerscope._sessions.job import Job, RunFields, Trace
 from layerscope._sessions.session import NoOutputsError
-from layerscope._worker.adapters import name_tensors
+from layerscope._worker.nesting import name_tensors
 from layerscope._worker.timing import MAX_WARMUP_US, STEADY, WINDOW_US, count_settling_runs
 
 _PROTOCOL = 2

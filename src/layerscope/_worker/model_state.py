@@ -16,7 +16,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Protocol
 
 import numpy as np
 
-from .adapters import flatten
+from .nesting import flatten
 
 MAX_COPIED_VALUES = 2**21
 """Larger tensors are only watched at first, as copies would add to the measured memory."""
@@ -240,7 +240,7 @@ def _is_same(framework: Framework, old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
     if isinstance(old, np.ndarray):
-        return old.shape == new.shape and old.tobytes() == new.tobytes()
+        return bool(old.shape == new.shape and old.tobytes() == new.tobytes())
     if isinstance(old, dict):
         old, new = list(old.items()), list(new.items())
     if isinstance(old, (list, tuple, deque)):

@@ -72,9 +72,9 @@ def _find_other_attribute(a: Tap, b: Tap) -> Cause | None:
     """Compare two operators of one type. An absent list of 0s or 1s is the default."""
     for name in sorted({*a.attributes, *b.attributes}) if a.op == b.op else ():
         ours, theirs = (tap.attributes.get(name, "the default") for tap in (a, b))
-        stated = [value for value in (ours, theirs) if value != "the default"]
+        stated = [np.array(value) for value in (ours, theirs) if value != "the default"]
         usual = {1} if name in ("strides", "dilations", "group") else {0, "NOTSET"}
-        is_default = len(stated) == 1 and (name == "kernel_shape" or {*np.ravel(stated)} <= usual)
+        is_default = len(stated) == 1 and (name == "kernel_shape" or {*stated[0].flat} <= usual)
         if ours != theirs and not is_default:
             text = (
                 f"The attribute {name} of {a.op} differs: {ours} in the reference, {theirs} here."

@@ -193,4 +193,4 @@ def _distances(ours: list[Array], theirs: list[Array]) -> Array:
     norms = want**2 @ ~np.isnan(got).T
     got = np.nan_to_num(got)
     squares = np.maximum(norms - 2 * want @ got.T + (got**2).sum(1), 0)
-    return np.sqrt(np.divide(squares, norms, out=np.ones_like(norms), where=norms > 0))
+    return np.asarray(np.divide(squares, norms, out=np.ones_like(norms), where=norms > 0) ** 0.5)

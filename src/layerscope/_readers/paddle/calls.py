@@ -9,7 +9,7 @@ import paddle
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._request import InputSpec, make_array
-from layerscope._worker.adapters import flatten
+from layerscope._worker.nesting import flatten
 
 Call = tuple[tuple[object, ...], dict[str, object]]
 

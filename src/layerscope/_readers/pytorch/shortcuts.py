@@ -36,11 +36,12 @@ def _convolution(layer: nn.Conv2d, x: ShapeOnlyTensor) -> _OperatorCall | None:
 
 def _batch_norm(layer: nn.BatchNorm2d, x: ShapeOnlyTensor) -> _OperatorCall | None:
     parameters, buffers = internals.tensor_tables(layer)
-    shape, mean = x.known_layout.shape, buffers.get("running_mean")
-    tensors = parameters.get("weight"), parameters.get("bias"), mean, buffers.get("running_var")
+    shape = x.known_layout.shape
+    weight: torch.Tensor = parameters.get("weight")
+    tensors = weight, parameters.get("bias"), *map(buffers.get, ("running_mean", "running_var"))
     if layer.training or not _ORDINARY.issuperset(map(type, tensors)) or not x.is_cpu:
         return None
-    if len(shape) != 4 or 0 in shape or not shape[1] == layer.num_features == tensors[0].numel():
+    if len(shape) != 4 or 0 in shape or not shape[1] == layer.num_features == weight.numel():
         return None
     return _aten.native_batch_norm.default, (x, *tensors, False, 0.1, layer.eps)
 

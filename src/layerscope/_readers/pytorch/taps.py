@@ -21,7 +21,7 @@ def has_hooks(loaded: Loaded) -> bool:
     return isinstance(loaded.module, torch.nn.Module) and not isinstance(loaded.module, compiled)
 
 
-class _Sources(TorchFunctionMode):
+class _Sources(TorchFunctionMode):  # type: ignore[misc]
     """Follows, for the storage of each tensor, the taps that it was computed from."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ Import the runtime at the top of the file, so that the import is not part of the
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Dict, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -49,30 +49,3 @@ class Adapter(Protocol):
 
     def facts(self) -> Json:
         """Return fields of a Run: the threads and precision really used, environment and notes."""
-
-
-def name_tensors(value: object, is_tensor: Callable[[object], bool]) -> Json:
-    """Return the tensors in any nesting of lists, tuples, dicts and dataclasses, in order.
-
-    They get names such as "output_0", "logits" and "boxes[2]".
-    """
-    return dict(_walk(value, is_tensor, ""))
-
-
-def flatten(value: object, is_tensor: Callable[[object], bool]) -> list[Any]:
-    return [tensor for _, tensor in _walk(value, is_tensor, "")]
-
-
-def _walk(
-    value: object, is_tensor: Callable[[object], bool], name: str
-) -> Iterator[tuple[str, object]]:
-    if is_tensor(value):
-        yield name or "output_0", value
-        return
-    if isinstance(value, (list, tuple)):
-        value = dict(enumerate(value))
-    elif not isinstance(value, dict):
-        value = {key: getattr(value, key) for key in getattr(value, "__dataclass_fields__", ())}
-    for key, member in value.items():
-        top = key if isinstance(key, str) else f"output_{key}"
-        yield from _walk(member, is_tensor, f"{name}[{key}]" if name else top)

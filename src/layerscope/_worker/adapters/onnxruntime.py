@@ -13,7 +13,8 @@ import numpy as np
 import onnxruntime
 
 from .. import host
-from . import Arrays, Json, Spec, name_tensors
+from ..nesting import name_tensors
+from . import Arrays, Json, Spec
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _NO_CUDA = (

@@ -43,6 +43,9 @@ class Adapter:
         self._request.infer(_in_order(self._model, spec.feeds))
         self._resizable: openvino.CompiledModel | None = None
         self._runs = 1
+        if self._request.query_state():
+            self.reset = self._request.reset_state
+            self.reset()
 
     def _compile(self, feeds: Arrays | None) -> openvino.CompiledModel:
         """Compile for the shapes of `feeds`, or else for those that the file declares."""

@@ -13,9 +13,10 @@ with warnings.catch_warnings():
 
 from .. import host
 from ..model_state import ModelState, Slot
+from ..nesting import flatten, name_tensors
 from ..paddle_errors import describe_paddle_error
 from ..paddle_operators import intercept_operators
-from . import Arrays, Json, Spec, flatten, name_tensors
+from . import Arrays, Json, Spec
 
 
 class Adapter:

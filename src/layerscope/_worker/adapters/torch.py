@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_map
 
+from ..nesting import flatten, name_tensors
 from ..torch_call import RepeatableCall
-from . import Arrays, Json, Spec, flatten, name_tensors
+from . import Arrays, Json, Spec
 
 if TYPE_CHECKING:
     from . import Array
