@@ -37,6 +37,7 @@ def optimize(
     runtime_ops: bool = False,
     int8: bool = False,
     fp16: bool = False,
+    int4: bool = False,
     calibration: Data | None = None,
     data: Data | None = None,
     metric: MetricChoice | None = None,
@@ -58,8 +59,8 @@ def optimize(
 
     `report.candidates` lists all that was tried, the original first, which wins where nothing
     else does. `apply` names rewrites to make even where they are no faster here. Only `int8`,
-    `fp16` and `replace` change the outputs beyond rounding. `outputs` cuts the model first, and
-    `dynamic` keeps the sizes of a PyTorch model free.
+    `int4`, `fp16` and `replace` change the outputs beyond rounding. `outputs` cuts the model
+    first, and `dynamic` keeps the sizes of a PyTorch model free.
 
     With `int8` and `data`, the result is the fastest mix of int8 and float layers whose metric
     falls by at most `max_drop`. `report.layer_precisions` says which stayed in float, and why.
@@ -76,6 +77,7 @@ def optimize(
         replace,
         int8=int8,
         fp16=fp16,
+        int4=int4,
         calibration=calibration,
         fix_shapes=fix_shapes,
         runtime_ops=runtime_ops,

@@ -32,6 +32,7 @@ command = report_command(
     ),
     switch("runtime_ops", "Allow operators that only ONNX Runtime has."),
     *o.LOWER_PRECISION,
+    switch("int4", "Store the weights in 4 bits, for ONNX Runtime. This changes the outputs."),
     *o.DATA,
     o.MAX_DROP,
     option("keep_float", list[str], "PATTERN", "Layers not to quantise, such as head.*"),

@@ -19,7 +19,7 @@ from layerscope._optimizer.checks import Outcome
 from layerscope._optimizer.deadline import Deadline
 from layerscope._optimizer.execution import Execution, can_describe_execution, describe_execution
 from layerscope._optimizer.options import FREEZE, OptimizeOptions
-from layerscope._optimizer.steps import Float16, Quantize, Replace, Step
+from layerscope._optimizer.steps import Float16, Int4, Quantize, Replace, Step
 from layerscope._readers.onnx import ports
 from layerscope._readers.onnx.arrays import make_feeds
 from layerscope._records import Effect, Status
@@ -29,6 +29,7 @@ from layerscope._request.calibration import read_calibration
 MAX_LOSSY_ERROR = 0.5
 """Without data, a lower precision with a larger relative error is written only with `--apply`."""
 _CHECKED_SAMPLES = 4
+_PRECISIONS: dict[type[Step], str] = {Quantize: "int8", Int4: "int4", Float16: "float16"}
 
 
 @dataclass(eq=False)
@@ -65,7 +66,7 @@ class CandidateFile:
     @property
     def precision(self) -> str | None:
         """The lower precision that a step gave it."""
-        return "int8" if self.has(Quantize) else "float16" if self.has(Float16) else None
+        return next((name for kind, name in _PRECISIONS.items() if self.has(kind)), None)
 
     @property
     def exceeds_error_limit(self) -> bool:
@@ -207,9 +208,8 @@ class CandidateStore:
         made.nodes, made.file_bytes, fingerprint = self.child.call(build.describe_file, made.path)
         if twin := self._by_fingerprint.get(fingerprint):
             return replace(twin, name=made.name, steps=made.steps)
-        made.outcome = self.child.call(
-            checks.check_candidate, made.path, self.reference, made.lossy
-        )
+        reference = replace(self.reference, runtime_ops=True) if made.has(Int4) else self.reference
+        made.outcome = self.child.call(checks.check_candidate, made.path, reference, made.lossy)
         if reason := made.outcome.fault or self._excessive_error(made):
             made.refuse(reason)
             return made
@@ -223,7 +223,8 @@ class CandidateStore:
 
     def _excessive_error(self, made: CandidateFile) -> str | None:
         error, last, options = made.outcome.relative_error or 0, made.steps[-1].name, self.options
-        if error <= MAX_LOSSY_ERROR or made.has(Replace) or last in options.apply or options.data:
+        is_wanted = made.has(Replace) or made.has(Int4) or last in options.apply
+        if error <= MAX_LOSSY_ERROR or is_wanted or options.data:
             return None
         return (
             f"its outputs differ by {units.percent(error)}. Give --data to measure the accuracy, "

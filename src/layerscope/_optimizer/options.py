@@ -9,7 +9,7 @@ from layerscope._base.errors import LayerscopeError
 from layerscope._onnx.rewrites import REWRITES
 from layerscope._onnx.rewrites.activations import FINDERS, WRITERS
 from layerscope._optimizer.engines import OWN_ENGINE, Engine, select_engines
-from layerscope._optimizer.steps import Float16, Quantize, Replace, Rewrite, Step
+from layerscope._optimizer.steps import Float16, Int4, Quantize, Replace, Rewrite, Step
 from layerscope._request.data.options import Data, DataOptions
 from layerscope._request.target import check_precision_flags, parse_list
 
@@ -42,6 +42,7 @@ class OptimizeOptions:
         *,
         int8: bool = False,
         fp16: bool = False,
+        int4: bool = False,
         calibration: Data | None = None,
         fix_shapes: bool = False,
         runtime_ops: bool = False,
@@ -53,8 +54,13 @@ class OptimizeOptions:
         names = tuple(map(_check_step_name, parse_list(apply)))
         int8, fp16 = int8 or Quantize.name in names, fp16 or Float16.name in names
         check_precision_flags(int8, fp16, calibration)
-        if keep_float and not int8:
-            raise LayerscopeError("--keep-float is for --int8. Add that flag or leave this out.")
+        if int4 and (int8 or fp16):
+            other = "--int8" if int8 else "--fp16"
+            raise LayerscopeError(f"--int4 and {other} exclude each other. Choose one.")
+        if keep_float and not (int8 or int4):
+            raise LayerscopeError(
+                "--keep-float is for --int8 or --int4. Add one of those or leave this out."
+            )
         if time_limit is not None and not (isinstance(time_limit, Real) and time_limit > 0):
             raise LayerscopeError(f"--time-limit takes a number of seconds, not {time_limit}.")
         if isinstance(replace, Mapping):
@@ -62,6 +68,7 @@ class OptimizeOptions:
         required: list[Step] = [*map(_parse_replacement, parse_list(replace))]
         required += [Rewrite(name, forced=True) for name in REWRITES if name in names]
         required += [Float16()] if fp16 else [Quantize()] if Quantize.name in names else []
+        required += [Int4()] * int4
         return cls(
             engines=tuple(engine for engine in engines if engine.is_installed()),
             missing_engines=tuple(engine for engine in engines if not engine.is_installed()),

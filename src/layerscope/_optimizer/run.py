@@ -14,12 +14,13 @@ from layerscope._onnx.file import onnx_bytes
 from layerscope._optimizer.accuracy import AccuracyMeter, require_samples_to_split
 from layerscope._optimizer.candidates import CandidateStore
 from layerscope._optimizer.deadline import Deadline
+from layerscope._optimizer.int4.search import find_best_int4
 from layerscope._optimizer.int8.layers import check_patterns
 from layerscope._optimizer.int8.search import find_best_int8
 from layerscope._optimizer.options import OptimizeOptions
 from layerscope._optimizer.reporting import build_report
 from layerscope._optimizer.search import Result, convert_to_float16, find_best_float
-from layerscope._optimizer.steps import Float16
+from layerscope._optimizer.steps import Float16, Int4
 from layerscope._optimizer.timing import Timer
 from layerscope._records import ReportData
 from layerscope._request import Dataset, Loaded, Schedule, Target
@@ -87,6 +88,8 @@ def _search(
         meter.split(search=options.int8)
     if options.int8:
         return find_best_int8(store, best, options, timer, meter, calibration)
+    if Int4() in options.required:
+        return find_best_int4(store, best, options, timer, meter)
     if Float16() in options.required:
         return Result(convert_to_float16(store, best, options, timer))
     return Result(best)

@@ -4,7 +4,7 @@ A step has a `name` for the report and an `effect` on the outputs. Except for an
 reads the file itself, it also has `apply`. That returns None if it finds nothing to change.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, TypeAlias
@@ -13,8 +13,11 @@ import onnx_ir as ir
 
 from layerscope._onnx import cleanup, float16, precision, rewrites
 from layerscope._onnx.editing import Editor
+from layerscope._onnx.quantization.blocks import quantize_blocks
 from layerscope._onnx.quantization.calibration import Calibration
 from layerscope._onnx.quantization.plan import Plan
+from layerscope._onnx.quantization.prepare import prepare_model
+from layerscope._onnx.quantization.tables import quantize_tables
 from layerscope._onnx.quantization.writer import write_plan
 from layerscope._onnx.rewrites import activations
 from layerscope._optimizer.engines import Engine
@@ -81,6 +84,24 @@ class Quantize:
 
 
 @dataclass(frozen=True)
+class Int4:
+    """Stores weights in blocks of 4 bits, or of a layer's own `bits`. All forms are one step."""
+
+    bits: Mapping[str, int] = field(default_factory=dict, compare=False)
+    keep_float: Collection[str] = field(default=(), compare=False)
+    name: ClassVar[str] = "int4"
+    effect: ClassVar[Effect] = "depends"
+
+    def apply(self, model: ir.Model, folder: Path) -> ir.Model | None:
+        model = prepare_model(model)
+        if not quantize_blocks(model, self.bits, self.keep_float):
+            return None
+        cleanup.prune(model)  # a head that was tied to the embedding table no longer reads it
+        quantize_tables(model, self.keep_float)
+        return model
+
+
+@dataclass(frozen=True)
 class Float16:
     """Converts to float16."""
 
@@ -93,7 +114,7 @@ class Float16:
         return model if count_ops(model, "Cast") > before else None
 
 
-Step: TypeAlias = Engine | Rewrite | Replace | Quantize | Float16
+Step: TypeAlias = Engine | Rewrite | Replace | Quantize | Int4 | Float16
 
 
 def count_ops(model: ir.Model, *op_types: str) -> int:

@@ -1,0 +1,1 @@
+"""Chooses the layers whose weights get 4 bits."""
