@@ -31,6 +31,7 @@ from layerscope._records.model import (
 from layerscope._records.normality import Answer, Verdict
 from layerscope._records.placement import Fallback, Placement
 from layerscope._records.precision import FloatReason, LayerPrecision
+from layerscope._records.prediction import Prediction
 from layerscope._records.report import SCHEMA, ReportData, View
 from layerscope._records.run import (
     NO_RUNTIME,
@@ -99,6 +100,7 @@ __all__ = [
     "Operator",
     "Placement",
     "Port",
+    "Prediction",
     "Ratio",
     "ReportData",
     "Role",

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from layerscope._records.prediction import Prediction
+
 Shape = tuple[int, ...]
 
 Kind = Literal[
@@ -89,6 +91,7 @@ class Operator:
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     dtype: str | None = None
+    predicted_us: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +121,7 @@ class Layer:
     own_macs: int
     own_flops: int
     uncounted: int = 0
+    predicted_us: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,3 +186,4 @@ class Model:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     error: str | None = None
+    prediction: Prediction | None = None
