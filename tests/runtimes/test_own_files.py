@@ -156,7 +156,7 @@ def test_an_openvino_files_state_is_put_back_after_each_run(tmp_path):
     total = opset6.add(opset6.read_value(opset6.constant(0 * X), "total"), x)
     model = ov.Model([opset6.result(total)], [opset6.assign(total, "total")], [x], "adder")
     ov.save_model(model, tmp_path / "m.xml", compress_to_fp16=False)
-    loaded = _readers.load(Source(tmp_path / "m.xml"))
+    loaded = _readers.load(Source(tmp_path / "m.xml"), run=True)
     with open_session(_runtimes.prepare(loaded, Target("openvino"), tmp_path)) as session:
         session.warm_up(2)
         for _ in range(2):
