@@ -17,6 +17,7 @@ from layerscope._request.data.options import (
     MetricChoice,
     make_repeatable,
 )
+from layerscope._request.lengths import parse_lengths, refuse_with_lengths
 from layerscope._request.target import parse_counts, parse_list, parse_providers
 
 
@@ -29,6 +30,9 @@ def bench(
     threads: int | str | Sequence[int | str] | None = None,
     batch: int | str | Sequence[int | str] | None = None,
     size: int | str | Sequence[int | str] | None = None,
+    prompt: int | str | Sequence[int | str] | None = None,
+    generate: int | None = None,
+    sample_rate: int | None = None,
     provider: str | Sequence[str] | None = None,
     warmup: int | None = None,
     runs: int | None = None,
@@ -50,9 +54,12 @@ def bench(
 
     `models` is one model or a list. Each row is one of `report.runs`; a row that fails has its
     `error` set, and the others go on. A converted model gets a check of its outputs. With `data`,
-    each run also has its `accuracy`.
+    each run also has its `accuracy`. With `prompt` or `generate`, a run is a greedy generation of
+    tokens, and has its `generation`.
     """
     schedule = Schedule(warmup, runs, timeout)
+    if lengths := parse_lengths(prompt, generate):
+        refuse_with_lengths(data=data, calibration=calibration, size=size)
     samples = DataOptions.parse(data, metric, classes=classes)
     limits = parse_budget(budget, timed=True, has_data=samples is not None)
     shared = TargetOptions(
@@ -77,5 +84,5 @@ def bench(
         raise LayerscopeError("There is no model to measure. Give at least one.")
     sources = [Source.of(model, input, options) for model in given]
     batches, sizes = parse_counts("--batch", batch), parse_counts("--size", size)
-    table = measure_table(sources, batches, targets, schedule, samples, sizes)
+    table = measure_table(sources, batches, targets, schedule, samples, sizes, lengths)
     return add_budget_checks(Report(**vars(table)), limits)

@@ -23,6 +23,8 @@ def profile(
     model: object,
     input: object = None,
     *,
+    prompt: int | str | None = None,
+    generate: int | None = None,
     runtime: str | None = None,
     device: str = "cpu",
     threads: int | None = None,

@@ -15,6 +15,8 @@ def summary(
     model: Any,
     input: Any = None,
     *,
+    prompt: int | str | None = None,
+    generate: int | None = None,
     train: bool = False,
     weights: bool = False,
     strict: bool = False,

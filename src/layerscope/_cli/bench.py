@@ -1,5 +1,5 @@
 from layerscope._cli import options as o
-from layerscope._cli.command import argument, report_command
+from layerscope._cli.command import argument, option, report_command
 
 command = report_command(
     "bench",
@@ -10,6 +10,9 @@ command = report_command(
     *o.TARGETS,
     o.BATCHES,
     o.SIZES,
+    o.PROMPTS,
+    o.GENERATE,
+    option("sample_rate", int, "HZ", "The rate of a model's sound, for its real-time factor."),
     *o.TIMING,
     o.BUDGET,
     o.CHIP,

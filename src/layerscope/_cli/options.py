@@ -103,6 +103,10 @@ TARGETS = (
 )
 BATCHES = option("batch", list[str], "N", f"The batch size. {_SEVERAL}")
 SIZES = option("size", list[str], "N", f"An image's side or a sequence's length. {_SEVERAL}")
+_PROMPT = "For a model that generates: the tokens of its prompt."
+PROMPT = option("prompt", str, "N", _PROMPT)
+PROMPTS = option("prompt", list[str], "N", f"{_PROMPT} {_SEVERAL}")
+GENERATE = option("generate", int, "N", "For a model that generates: the new tokens.")
 TIMING = (
     option("warmup", int, "N", "Untimed runs first. The default is until the time is steady."),
     option("runs", int, "N", "Timed runs. The default fills about two seconds."),

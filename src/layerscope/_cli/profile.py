@@ -7,6 +7,8 @@ command = report_command(
     o.MODEL,
     *o.LOADING,
     *o.DATA,
+    o.PROMPT,
+    o.GENERATE,
     o.RUNTIME,
     o.DEVICE,
     o.THREADS,

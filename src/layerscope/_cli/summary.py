@@ -6,6 +6,8 @@ command = report_command(
     "Count each layer's shapes, parameters, MACs, FLOPs and memory.",
     o.MODEL,
     *o.LOADING,
+    o.PROMPT,
+    o.GENERATE,
     switch("train", "Add the cost of a training step."),
     switch("weights", "List each weight's statistics."),
     o.CHIP,

@@ -53,6 +53,12 @@ def open_reference(loaded: Loaded, folder: Path, timeout: float | None = None) -
     """Open the model on its own runtime, with that runtime's optimisations off."""
     progress.step(f"Running {loaded.name} for reference")
     job = _runtimes.prepare(loaded, Target(""), folder).with_options(optimize=False, untimed=True)
+    with open_as_reference(job, timeout) as session:
+        yield session
+
+
+@contextmanager
+def open_as_reference(job: Job, timeout: float | None = None) -> Iterator[Session]:
     if job.live:  # a child process would build other random weights
         with closing(InProcessSession(job, 0)) as here:
             here.open()
@@ -84,12 +90,17 @@ def check_conversion(
         return replace(run, warnings=(*run.warnings, f"{_UNCHECKED}{error}")), ()
     title = run_title(run)
     checks, warnings = check_outputs(title, job.loaded, expected, actual, precision, folder)
+    run = warn_of_failures(run, checks)
+    return replace(run, warnings=(*run.warnings, *warnings)), checks
+
+
+def warn_of_failures(run: Run, checks: Sequence[Check]) -> Run:
     wrong = (
         f"The conversion is wrong, so this time may mislead: {check.message}"
         for check in checks
         if not check.passed
     )
-    return replace(run, warnings=(*run.warnings, *wrong, *warnings)), checks
+    return replace(run, warnings=(*run.warnings, *wrong))
 
 
 def _run_locally(job: Job) -> Outputs:

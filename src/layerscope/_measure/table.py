@@ -15,15 +15,19 @@ from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._base.files import scratch_folder
 from layerscope._measure.accuracy import Evaluator
 from layerscope._measure.accuracy_checks import add_row_accuracy, plan_accuracy
+from layerscope._measure.generation import check_generation, schedule_generations
 from layerscope._measure.latency import Measurement, measure
 from layerscope._measure.output_checks import check_conversion
 from layerscope._measure.targets import ALL_RUNTIMES, choose_targets
 from layerscope._measure.trial_load import try_load_in_subprocess
+from layerscope._readers.generative import load_generator
 from layerscope._readers.samples import load_with_data
 from layerscope._readers.sizes import set_size
 from layerscope._records import NO_RUNTIME, Check, Model, ReportData, Run
 from layerscope._request import Loaded, Schedule, Source, Target
 from layerscope._request.data import DataOptions
+from layerscope._request.lengths import Lengths
+from layerscope._runtimes.generation import prepare_generator
 from layerscope._sessions.job import Job
 from layerscope._sessions.session import Session
 
@@ -35,13 +39,18 @@ def measure_table(
     schedule: Schedule,
     data: DataOptions | None = None,
     sizes: Sequence[int] = (),
+    lengths: Sequence[Lengths] = (),
 ) -> ReportData:
     with scratch_folder() as folder:
-        table = _Table(folder, schedule, data)
+        table = _Table(folder, schedule_generations(schedule) if lengths else schedule, data)
         names = _distinct_names([source.model for source in sources])
         for source, name in zip(sources, names, strict=True):
             for size, batch in product(sizes or [0], batches or [0]):
-                table.add(replace(source, batch=batch or None, size=size or None), name, targets)
+                sized = replace(source, batch=batch or None, size=size or None)
+                if lengths:
+                    table.add_generator(sized, name, targets, lengths)
+                else:
+                    table.add(sized, name, targets)
         return table.measure_rows()
 
 
@@ -80,9 +89,7 @@ class _Table:
                 loaded, dataset, self._data, rows[0][0], self._folder, self._schedule.timeout
             )
         except LayerscopeError as error:
-            typed = source.model if isinstance(source.model, str | os.PathLike) else "model"
-            for target in targets:
-                self._fail(name or str(typed), source, target, error)
+            self._fail_model(name, source, targets, error)
             return
         first_row = len(self._rows)
         for target, is_optional in rows:
@@ -92,11 +99,47 @@ class _Table:
                 self._rows.append(job)
                 self._evaluators[id(job)] = evaluator
             except LayerscopeError as error:
-                if is_optional and not isinstance(error, RunError):
-                    self._left_out[f"{chosen.runtime} was left out for {loaded.name}"] = error
-                else:
-                    self._fail(loaded.name, source, chosen, error)
+                self._fail_target(loaded, chosen, is_optional, error)
         self._loaded.append((loaded, slice(first_row, len(self._rows))))
+
+    def add_generator(
+        self,
+        source: Source,
+        name: str | None,
+        targets: Sequence[Target],
+        prompts: Sequence[Lengths],
+    ) -> None:
+        """Add a row for each target and prompt. The model is converted once for all prompts."""
+        try:
+            try_load_in_subprocess(source, self._schedule.timeout)
+            generator = load_generator(source, run=True)
+            generator.loaded = replace(generator.loaded, name=name or generator.loaded.name)
+            for lengths in prompts:  # refuses a prompt that is too long before any slow work
+                generator.make_feeds(lengths)
+        except LayerscopeError as error:
+            self._fail_model(name, source, targets, error)
+            return
+        for target, is_optional in choose_targets(generator.loaded, targets):
+            try:
+                ready = prepare_generator(generator, target, self._folder, self._schedule.timeout)
+                self._rows += [ready.make_job(lengths) for lengths in prompts]
+            except LayerscopeError as error:
+                self._fail_target(generator.loaded, target, is_optional, error)
+
+    def _fail_model(
+        self, name: str | None, source: Source, targets: Sequence[Target], error: LayerscopeError
+    ) -> None:
+        typed = source.model if isinstance(source.model, str | os.PathLike) else "model"
+        for target in targets:
+            self._fail(name or str(typed), source, target, error)
+
+    def _fail_target(
+        self, loaded: Loaded, target: Target, is_optional: bool, error: LayerscopeError
+    ) -> None:
+        if is_optional and not isinstance(error, RunError):
+            self._left_out[f"{target.runtime} was left out for {loaded.name}"] = error
+        else:
+            self._fail(loaded.name, loaded.source, target, error)
 
     def _fail(self, name: str, source: Source, target: Target, error: LayerscopeError) -> None:
         self._errors.append(error)
@@ -145,6 +188,8 @@ class _Table:
                     yield analyse(_readers.read(replace(loaded, notes=())))  # the runs have those
 
     def _outcome(self, job: Job, measured: Measurement) -> tuple[Run, tuple[Check, ...]]:
+        if job.generation:
+            return check_generation(job, measured, self._folder)
         if measured.raised and _readers.can_read(job.loaded):
             try:  # where the inputs are at fault, the reader can say which and how
                 _readers.read(job.loaded)

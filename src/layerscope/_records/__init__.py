@@ -1,5 +1,6 @@
 """Frozen dataclasses that the parts hand to each other, and their JSON."""
 
+from layerscope._records.generation import Fit, Generation, Part, PartName, Phase
 from layerscope._records.graph import (
     DTYPE_BITS,
     MAX_OPERATORS,
@@ -37,7 +38,6 @@ from layerscope._records.run import (
     NO_RUNTIME,
     Accuracy,
     Against,
-    Generation,
     Kernel,
     Latency,
     OpTotal,
@@ -83,6 +83,7 @@ __all__ = [
     "Effect",
     "Fallback",
     "Finding",
+    "Fit",
     "FloatReason",
     "Generation",
     "Graph",
@@ -98,6 +99,9 @@ __all__ = [
     "Op",
     "OpTotal",
     "Operator",
+    "Part",
+    "PartName",
+    "Phase",
     "Placement",
     "Port",
     "Prediction",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from layerscope._records.generation import Fit
 from layerscope._records.model import Model
 from layerscope._records.precision import LayerPrecision
 from layerscope._records.run import Roofline, Run
@@ -42,6 +43,7 @@ class ReportData:
     view: View = View()
     output_precision: str | None = None
     layer_precisions: tuple[LayerPrecision, ...] = ()
+    fit: Fit | None = None
 
     def model_of(self, run: Run) -> Model | None:
         """Return the run's model. One name may have been counted at several batches and sizes."""

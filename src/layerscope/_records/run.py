@@ -6,6 +6,7 @@ from math import fsum
 from typing import Literal
 
 from layerscope._base.units import plural
+from layerscope._records.generation import Generation
 from layerscope._records.model import Kind, Shape
 from layerscope._records.normality import Verdict
 from layerscope._records.placement import Placement
@@ -116,20 +117,6 @@ class Roofline:
 
 
 @dataclass(frozen=True, slots=True)
-class Generation:
-    """The speed of a model that generates text, for one length of prompt.
-
-    `first_token_us` is the time to read the prompt. `tokens_per_s` is the rate of the new tokens
-    after the first. For a row of llama-bench it is that row's own rate, of all its tokens.
-    """
-
-    prompt_tokens: int
-    new_tokens: int
-    first_token_us: float | None = None
-    tokens_per_s: float | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Accuracy:
     """A metric from 0 to 1 on the user's samples, with its 95% interval.
 
@@ -153,6 +140,8 @@ class Run:
     that a log printed. `partial` says that kernels are missing, and `unread_lines` counts the lines
     of a log's table that could not be read. `environment` holds versions and hardware.
     `precision` is a dtype name, such as "float16". `noisy` says that the machine was busy or noisy.
+    `audio_us` is the length of the sound that one run reads or makes, and `real_time_factor` is
+    the latency over that length.
     """
 
     model: str
@@ -187,6 +176,8 @@ class Run:
     placement: Placement | None = None
     size: int | None = None
     within_budget: bool | None = None
+    audio_us: float | None = None
+    real_time_factor: float | None = None
 
     @property
     def kernel_sum_us(self) -> float | None:
@@ -205,7 +196,9 @@ def describe_run(run: Run) -> str:
     threads = plural(run.threads, "thread") if run.threads else None
     batch = f"batch {run.batch}" if run.batch and run.batch > 1 else None
     size = f"size {run.size}" if run.size else None
-    known = (run.provider or run.device, threads, batch, size, run.precision)
+    tokens = run.generation.prompt_tokens if run.generation else 0
+    prompt = f"prompt {tokens}" if tokens else None
+    known = (run.provider or run.device, threads, batch, size, prompt, run.precision)
     remote = run.device if run.provider and run.device != "cpu" else None
     details = ", ".join(filter(None, (remote, *known)))
     return f"{run.runtime} ({details})" if details else run.runtime

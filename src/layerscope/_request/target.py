@@ -13,8 +13,8 @@ from layerscope._request.data.options import Data
 
 DEFAULT_TIMEOUT_S = 600.0
 MAX_RUNS = 10_000_000
-_DEFAULT_RUNS = (10, 20_000)  # the fewest and the most
-_SLOW_US = 2_000_000  # a model slower than this gets half the fewest runs
+_MOST_DEFAULT_RUNS = 20_000
+_SLOW_US = 2_000_000  # a model slower than this gets five runs at most
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class TargetOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Schedule:
-    """`warmup` None warms until steady, and `runs` None fills about `seconds`.
+    """`warmup` None warms until steady, and `runs` None fills about `seconds`, with `fewest` runs.
 
     `timeout` bounds all the time that one model may take.
     """
@@ -105,6 +105,7 @@ class Schedule:
     runs: int | None = None
     timeout: float | None = None
     seconds: float = 2.0
+    fewest: int = 10
 
     def __post_init__(self) -> None:
         _check_range("--warmup", self.warmup, 0, MAX_RUNS)
@@ -114,9 +115,9 @@ class Schedule:
 
     def count_runs(self, typical_us: float) -> int:
         """Return how many runs to time, for a model that takes about `typical_us`."""
-        fewest, most = _DEFAULT_RUNS
+        fewest = self.fewest if typical_us < _SLOW_US else min(self.fewest, 5)
         filling = ceil(self.seconds * 1e6 / max(typical_us, 1))
-        return self.runs or min(max(filling, fewest // (1 if typical_us < _SLOW_US else 2)), most)
+        return self.runs or min(max(filling, fewest), _MOST_DEFAULT_RUNS)
 
 
 def check_precision_flags(int8: bool, fp16: bool, calibration: Data | None) -> None:

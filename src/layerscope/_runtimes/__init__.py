@@ -49,7 +49,7 @@ def prepare(loaded: Loaded, target: Target, folder: Path, timeout: float | None 
     target = replace(target, runtime=check_name(target.runtime or own_runtime(loaded)))
     runtime = RUNTIMES[target.runtime]
     provider = find_provider(runtime, target)
-    _check_target(runtime, loaded, target)  # before the conversion, which takes long
+    check_target(runtime, loaded, target)  # before the conversion, which takes long
     if target.calibration is not None and loaded.format in (*runtime.converts, "onnx"):
         # A random input lies outside the calibrated range, and would fail a good model.
         loaded, samples = attach_data(loaded, target.calibration)
@@ -67,7 +67,7 @@ def prepare(loaded: Loaded, target: Target, folder: Path, timeout: float | None 
     return job
 
 
-def _check_target(runtime: Runtime, loaded: Loaded, target: Target) -> None:
+def check_target(runtime: Runtime, loaded: Loaded, target: Target) -> None:
     if loaded.format not in runtime.formats:
         able = [name for name, other in RUNTIMES.items() if loaded.format in other.formats]
         raise LayerscopeError(

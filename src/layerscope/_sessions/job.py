@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from layerscope._analysis.layer_errors.taps import Taps
-from layerscope._records import Finding, Graph, Kernel, LayerError, Placement, Run
+from layerscope._records import Finding, Generation, Graph, Kernel, LayerError, Placement, Run
 from layerscope._records.traits import Traits
 from layerscope._request import Array, Feeds, Loaded, Outputs, Port, Schedule, Source, Target
 
@@ -40,6 +40,10 @@ class Runtime:
     """How to get a runtime that no extra installs."""
     converter: str | None = None
     """A further package that converting needs."""
+    generator: str | None = None
+    """Like `adapter`, the module that generates tokens."""
+    shares_cache: bool = False
+    """Whether its GroupQueryAttention can append to a key-value cache in place."""
     cuda: bool = False
     providers: Mapping[str, "Provider"] = field(default_factory=dict)
     """What `--provider` may name."""
@@ -112,7 +116,8 @@ class Job:
     """A model on a target. `files` are the model and then its companions, which stay beside it.
 
     `options` go to the adapter. `converted` says that the outputs are to be checked against the
-    source model's. `context` is whatever the runtime's own functions need later.
+    source model's. `context` is whatever the runtime's own functions need later. A job with a
+    `generation` generates tokens, and `parts` has the files of its other phases.
     """
 
     runtime: Runtime
@@ -130,6 +135,8 @@ class Job:
     context: Any = None
     placement: Placement | None = None
     declared: Sequence[Port] | None = None
+    generation: Generation | None = None
+    parts: Mapping[str, tuple[Path, ...]] = field(default_factory=dict)
 
     @property
     def is_resized(self) -> bool:
@@ -221,7 +228,8 @@ class Tool(NamedTuple):
 def plan_run(job: Job) -> Run:
     """Return what is known of a run before it starts."""
     target = job.target
-    files = job.files or ([job.loaded.path] if job.loaded.path else [])
+    files = [*job.files, *(file for part in job.parts.values() for file in part)]
+    files = files or ([job.loaded.path] if job.loaded.path else [])
     return Run(
         model=job.loaded.name,
         runtime=target.runtime,
@@ -235,6 +243,7 @@ def plan_run(job: Job) -> Run:
         provider=target.provider,
         placement=job.placement,
         size=job.loaded.source.size,
+        generation=job.generation,
     )
 
 
@@ -249,5 +258,8 @@ def update_run(run: Run, fields: RunFields) -> Run:
     changes = {name: value for name, value in fields.items() if value is not None}
     for name in changes.keys() & {"notes", "warnings"}:
         changes[name] = tuple(dict.fromkeys((*getattr(run, name), *changes[name])))
+    if run.generation and (speed := changes.get("generation")):
+        samples = {phase: tuple(times) for phase, times in speed["samples_us"].items()}
+        changes["generation"] = replace(run.generation, **{**speed, "samples_us": samples})
     changes["environment"] = {**run.environment, **changes.get("environment", {})}
     return replace(run, **changes)

@@ -57,7 +57,8 @@ def _choose_session(
     runtime, target = job.runtime, job.target
     if runner is None and not _needs_runner(target):
         python = board_python.probe(workspace.device, target.python, [runtime])
-        if runtime.has_own_runner and not target.python and not python.can_run(runtime):
+        may_use_runner = runtime.has_own_runner and not (target.python or job.generation)
+        if may_use_runner and not python.can_run(runtime):
             runner = runner_build.find_build(workspace.device, workspace.identity.abis)
         if runner is None:
             return board_python.BoardPythonSession(job, timeout, workspace, python)

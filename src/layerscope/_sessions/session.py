@@ -10,7 +10,7 @@ from typing import Any
 from layerscope._base.child import Channel
 from layerscope._base.errors import RunError
 from layerscope._base.files import scratch_folder
-from layerscope._request import Feeds, Outputs
+from layerscope._request import Array, Feeds, Outputs
 from layerscope._sessions.job import Job, RunFields, Trace
 from layerscope._worker import messages
 
@@ -55,8 +55,9 @@ class Session:
         feeds, payload = messages.pack(dict(job.feeds))
         (self.folder / "inputs.bin").write_bytes(payload)
         request = {
-            "adapter": job.runtime.adapter,
+            "adapter": job.runtime.generator if job.generation else job.runtime.adapter,
             "files": self.upload(job.files),
+            "parts": {phase: self.upload(files)[0] for phase, files in job.parts.items()},
             "feeds": json.dumps(feeds),
             "payload": self.upload([self.folder / "inputs.bin"])[0],
             "device": "cpu" if target.is_remote else target.device,
@@ -101,6 +102,12 @@ class Session:
     def _receive_outputs(self) -> Outputs:
         self.channel.restart_clock()  # the time limit is for one sample, however many there are
         return dict(self.receive())
+
+    def generate(
+        self, feeds: Feeds, count: int, forced: "Array | None" = None, logits: bool = False
+    ) -> Outputs:
+        """Generate `count` tokens. The job needs a `generation`."""
+        return dict(self.call("generate", dict(feeds), count, forced, logits))
 
     def trace(self, runs: int) -> Trace:
         """Profile some runs. The job needs the option `profile`."""

@@ -53,6 +53,7 @@ class Worker:
                 os.path.dirname(request["payload"]),
                 self._load_module() if self._load_module else None,
                 self._with_values,
+                request["parts"],
             )
         )
         load_us = (perf_counter_ns() - start) / 1000
@@ -78,6 +79,7 @@ class Worker:
         self._restore_input()
         if settle:
             self._time_runs(timing.count_settling_runs(self._typical_us))
+        getattr(self._adapter, "before_timed_runs", lambda: None)()
         before = host.waited_us()
         times = self._time_runs(count)
         self._waited_us += host.waited_us() - before
@@ -96,6 +98,10 @@ class Worker:
         outputs = self._adapter.infer(self._feeds if feeds is None else feeds)
         self._reset()
         return outputs
+
+    def generate(self, *arguments: object) -> Arrays:
+        """Generate tokens, as `GreedyLoop.generate` says."""
+        return dict(self._adapter.generate(*arguments))  # type: ignore[attr-defined]
 
     def _restore_input(self) -> None:
         """Put the timed input back, as some runtimes keep the latest input for the next run."""

@@ -8,6 +8,7 @@ RUNTIME = Runtime(
     name="openvino",
     prepare=deferred(__name__, "prepare.prepare"),
     adapter=".openvino",
+    generator=".openvino_generator",
     native_formats=("openvino",),
     converts=("onnx", *TORCH_FORMATS),
     package="openvino",

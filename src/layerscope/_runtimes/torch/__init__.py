@@ -8,6 +8,7 @@ RUNTIME = Runtime(
     name="torch",
     prepare=deferred(__name__, "prepare.prepare"),
     adapter=".torch",
+    generator=".torch_generator",
     native_formats=TORCH_FORMATS,
     package="torch",
     distributions=("torch",),

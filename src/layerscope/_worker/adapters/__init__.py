@@ -5,7 +5,8 @@ Import the runtime at the top of the file, so that the import is not part of the
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Dict, NamedTuple, Protocol
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Dict, Mapping, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -25,6 +26,7 @@ class Spec(NamedTuple):
     folder: str  # for temporary files
     live: Any  # (module, args, kwargs) of a model that has no file
     with_values: Any = None  # puts a list of arrays into that model's (args, kwargs)
+    parts: Mapping[str, str] = MappingProxyType({})  # the files of a generator's other phases
 
     @property
     def gpu(self) -> int | None:
@@ -36,7 +38,8 @@ class Adapter(Protocol):
 
     It may also have `close()`; `reset()`, which is untimed and undoes a run's changes of state;
     `after_first_run()`, which is untimed and comes before any other
-    model is opened; and `trace(runs)`, which returns events for the runtime's `kernels` function.
+    model is opened; `before_timed_runs()`, which ends the warm-up; and `trace(runs)`, which returns
+    events for the runtime's `kernels` function.
     """
 
     def __init__(self, spec: Spec) -> None: ...

@@ -36,8 +36,8 @@ class Adapter:
         self._gpu_bytes: int | None = None
         onnxruntime.set_default_logger_severity(4)
         if spec.gpu is None:
-            self._session = self._open_on(provider) if provider else self._open([_CPU])
-            self.run: Callable[[], object] = partial(self._session.run, None, spec.feeds)
+            self.session = self._open_on(provider) if provider else self._open([_CPU])
+            self.run: Callable[[], object] = partial(self.session.run, None, spec.feeds)
         else:
             self._open_on_gpu(spec.gpu)
 
@@ -83,8 +83,8 @@ class Adapter:
             os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
         getattr(onnxruntime, "preload_dlls", lambda: None)()
         self._gpu_before = host.gpu_used_bytes(index)
-        self._session = self._gpu_session({"device_id": index})
-        self.run = bound_run(self._session, self._spec.feeds, "cuda", index)
+        self.session = self._gpu_session({"device_id": index})
+        self.run = bound_run(self.session, self._spec.feeds, "cuda", index)
 
     def _gpu_session(self, settings: dict[str, int]) -> onnxruntime.InferenceSession:
         session = self._open([(_CUDA, settings)])
@@ -102,7 +102,7 @@ class Adapter:
         """Run without TF32, whose 10 bits of mantissa would fail a sound float32 conversion."""
         if self._spec.gpu is not None and self._exact_session is None:
             self._exact_session = self._gpu_session({"device_id": self._spec.gpu, "use_tf32": 0})
-        session = self._exact_session or self._session
+        session = self._exact_session or self.session
         results = dict(zip((port.name for port in session.get_outputs()), session.run(None, feeds)))
         outputs = name_tensors(results, lambda value: not isinstance(value, (list, dict)))
         return {name: np.asarray(value) for name, value in outputs.items()}
@@ -111,7 +111,7 @@ class Adapter:
         """Return the trace of every run so far, the last `runs` of them warm."""
         for _ in range(runs):
             self.run()
-        with open(self._session.end_profiling(), encoding="utf-8", errors="replace") as file:
+        with open(self.session.end_profiling(), encoding="utf-8", errors="replace") as file:
             events: list[Json] = json.load(file)
         for event in events:
             event.get("args", {}).pop("thread_scheduling_stats", None)

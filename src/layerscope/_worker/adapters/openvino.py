@@ -1,6 +1,7 @@
 """Runs an ONNX or .xml model, tuned for latency.
 
-Options: `provider`, `profile`, `fp16`, `int8` (it is quantised) and `optimize` (off is float32).
+Options: `provider`, `profile`, `fp16`, `int8` (it is quantised), `optimize` (off is float32),
+`resizable` (free sizes stay free, as for generating) and `switches` (boolean inputs to fix).
 """
 
 from __future__ import annotations
@@ -37,10 +38,12 @@ class Adapter:
             settings["INFERENCE_PRECISION_HINT"] = "f32"
         settings.update(spec.options.get("provider_options", {}))
         self._file, self._settings = spec.files[0], settings
+        self._switches: dict[str, bool] = spec.options.get("switches", {})
         self._shapes = [array.shape for array in spec.feeds.values()]
-        self._model = self._compile(spec.feeds)
-        self._request = self._model.create_infer_request()
-        self._request.infer(_in_order(self._model, spec.feeds))
+        self.model = self._compile(None if spec.options.get("resizable") else spec.feeds)
+        self._request = self.model.create_infer_request()
+        if spec.feeds or not self.model.inputs:
+            self._request.infer(_in_order(self.model, spec.feeds))
         self._resizable: openvino.CompiledModel | None = None
         self._runs = 1
         if self._request.query_state():
@@ -57,6 +60,7 @@ class Adapter:
             )
         try:
             model = core.read_model(self._file)
+            _fix_switches(model, self._switches)
             if feeds:
                 shapes = (openvino.PartialShape(list(a.shape)) for a in _in_order(model, feeds))
                 model.reshape(dict(enumerate(shapes)))
@@ -71,19 +75,19 @@ class Adapter:
     def infer(self, feeds: Arrays) -> Arrays:
         if [array.shape for array in feeds.values()] == self._shapes:
             self._runs += 1
-            results = self._request.infer(_in_order(self._model, feeds))
+            results = self._request.infer(_in_order(self.model, feeds))
         else:
             self._resizable = self._resizable or self._compile(None)
             results = self._resizable(_in_order(self._resizable, feeds))
         return {
             port.any_name if port.get_names() else f"output_{index}": np.array(results[index])
-            for index, port in enumerate(self._model.outputs)
+            for index, port in enumerate(self.model.outputs)
         }
 
     def _nodes(self) -> dict[str, dict[str, str]]:
         return {
             node.get_friendly_name(): {k: v.astype(str) for k, v in node.get_rt_info().items()}
-            for node in self._model.get_runtime_model().get_ordered_ops()
+            for node in self.model.get_runtime_model().get_ordered_ops()
         }
 
     def trace(self, runs: int) -> list[Json]:
@@ -110,7 +114,7 @@ class Adapter:
     def facts(self) -> Json:
         environment = {"openvino": openvino.__version__.partition("-")[0]}
         if self._device != "CPU":
-            hinted = self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+            hinted = self.model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
             precision = "int8" if self._int8 else _PRECISIONS.get(hinted)
             return {"precision": precision, "environment": environment}
         precision = self._precision()
@@ -122,7 +126,7 @@ class Adapter:
         elif not self._fp16 and precision in ("bfloat16", "float16"):
             notes.append(f"OpenVINO chose {precision} by itself, as it will in an application.")
         return {
-            "threads": int(self._model.get_property("INFERENCE_NUM_THREADS")),
+            "threads": int(self.model.get_property("INFERENCE_NUM_THREADS")),
             "precision": "int8" if self._int8 else precision,
             "notes": notes,
             "environment": environment,
@@ -132,8 +136,17 @@ class Adapter:
         """Return the precision of most convolutions and matrix multiplications, as compiled."""
         nodes = self._nodes().values()
         used = Counter(one["runtimePrecision"] for one in nodes if one["layerType"] in _PRODUCTS)
-        hinted = self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        hinted = self.model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         return _PRECISIONS.get(used.most_common(1)[0][0] if used else hinted)
+
+
+def _fix_switches(model: openvino.Model, switches: dict[str, bool]) -> None:
+    """Make inputs constant. OpenVINO can't run an If whose branches give other ranks."""
+    for port in model.inputs:
+        for name in switches.keys() & port.get_names():
+            constant = openvino.op.Constant(np.array([switches[name]]))
+            for reader in port.get_target_inputs():
+                reader.replace_source_output(constant.output(0))
 
 
 def _in_order(model: openvino.Model, feeds: Arrays) -> list[Array]:
