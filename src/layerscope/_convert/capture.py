@@ -143,7 +143,7 @@ def script_content(module: Module) -> object:
     except Exception:
         return module  # which the cache never matches
     has_state = "self." in code
-    return module if has_state else [code, _contents(constants.const_mapping)]
+    return module if has_state else [code, tensor_contents(constants.const_mapping)]
 
 
 def program_content(program: ExportedProgram) -> object:
@@ -156,12 +156,12 @@ def program_content(program: ExportedProgram) -> object:
         [item.code for item in graphs],
         [[str(path) for path, _ in stack.values()] for stack in stacks],
         [[spec.arg.name, spec.target] for spec in program.graph_signature.input_specs],
-        _contents(program.state_dict),
-        _contents(program.constants),
+        tensor_contents(program.state_dict),
+        tensor_contents(program.constants),
     ]
 
 
-def _contents(values: Mapping[str, Tensor]) -> dict[str, object]:
+def tensor_contents(values: Mapping[str, Tensor]) -> dict[str, object]:
     return {name: _content(value) for name, value in values.items()}
 
 

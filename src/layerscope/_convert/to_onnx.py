@@ -106,7 +106,7 @@ def _export(
         return frozen + warn_of_state(loaded)
     _readers.read(loaded)  # a call that the model itself rejects is bad input, and says so
     raise RunError(
-        f"Can't export {loaded.name} to ONNX: {describe(_root_cause(errors[0])).rstrip('.')}. "
+        f"Can't export {loaded.name} to ONNX: {describe(root_cause(errors[0])).rstrip('.')}. "
         "Replace that operator, or use --runtime torch."
     ) from errors[0]
 
@@ -137,7 +137,7 @@ def _sort_keywords(loaded: Loaded) -> Loaded:
     return replace(loaded, kwargs={**dict.fromkeys(declared), **loaded.kwargs})
 
 
-def _root_cause(error: BaseException) -> BaseException:
+def root_cause(error: BaseException) -> BaseException:
     while error.__cause__:
         error = error.__cause__
     return error
