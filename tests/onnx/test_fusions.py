@@ -35,12 +35,16 @@ def test_attention_is_fused_with_any_mask(made, mask):
     [
         {"axis": 2},
         {"memory": 1},
-        {"keys": (0, 2, 1, 3), "inputs": {"x": [1, 4, 8], "memory": [1, 4, 8]}},
         {"mask": [3, 1, 1, 4], "inputs": {"x": [1, 4, 8], "memory": [1, 4, 8]}},
     ],
 )
 def test_what_only_looks_like_attention_is_left(made, changes):
     assert made(attention(**changes), "fuse-attention") is None
+
+
+def test_keys_that_are_not_transposed_keep_their_meaning(made):
+    model = attention(keys=(0, 2, 1, 3), inputs={"x": [1, 4, 8], "memory": [1, 4, 8]})
+    assert {"MultiHeadAttention", "Transpose"} <= {*made(model, "fuse-attention")}
 
 
 def test_attention_is_fused_where_the_keys_are_transposed_in_three_axes(made):

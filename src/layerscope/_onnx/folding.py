@@ -101,9 +101,30 @@ class _Folder:
         for value in node.outputs:
             if value.name in found:
                 self._record_type(value, found[value.name])
-        record = {"Reshape": self._record_reshape, "Expand": self._record_expand}.get(node.op_type)
-        if record and (target := self._known_elements(e.operand(node, 1))) is not None:
+        record, index = {
+            "Reshape": (self._record_reshape, 1),
+            "Expand": (self._record_expand, 1),
+            "Tile": (self._record_tile, 1),
+            "Range": (self._record_range, 1),
+            "ConstantOfShape": (self._record_filled, 0),
+        }.get(node.op_type, (None, 0))
+        if record and (target := self._known_elements(e.operand(node, index))) is not None:
             record(node, tuple(target.flat))
+
+    def _record_filled(self, node: ir.Node, target: Dims) -> None:
+        node.outputs[0].meta["dims"] = target
+
+    def _record_range(self, node: ir.Node, limit: Dims) -> None:
+        is_count = (e.scalar(node.inputs[0]), e.scalar(node.inputs[2])) == (0, 1)
+        if is_count and isinstance(limit[0], str):
+            node.outputs[0].meta["dims"] = limit
+
+    def _record_tile(self, node: ir.Node, repeats: Dims) -> None:
+        """Infer a Tile's dimensions from repeats with symbols, if each is certain."""
+        before = e.dims(node.inputs[0]) if node.inputs[0] is not None else None
+        pairs = list(zip(before or (), repeats, strict=False))
+        if len(pairs) == len(repeats) and all(1 in pair for pair in pairs):
+            node.outputs[0].meta["dims"] = tuple(b if a == 1 else a for a, b in pairs)
 
     def _record_expand(self, node: ir.Node, target: Dims) -> None:
         """Infer an Expand's dimensions from a target with symbols, if each is certain."""

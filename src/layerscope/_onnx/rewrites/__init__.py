@@ -13,6 +13,7 @@ from layerscope._onnx.rewrites import (
     lookups,
     normalization,
     pooling,
+    rotary,
     shuffles,
 )
 
@@ -63,7 +64,7 @@ REWRITES: Mapping[str, Rewrite] = {
         may_slow=False,
     ),
     "fuse-attention": Rewrite(
-        (attention.fuse_attention,),
+        (attention.fuse_attention, rotary.fuse_rotary),
         "Run attention as ONNX Runtime's own MultiHeadAttention operator.",
         opset=9,
         runtime_ops=True,

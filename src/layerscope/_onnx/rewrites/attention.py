@@ -1,6 +1,10 @@
-"""Writes multi-head attention as ONNX Runtime's own MultiHeadAttention operator."""
+"""Writes attention as ONNX Runtime's own MultiHeadAttention operator.
 
-from collections.abc import Sequence
+Query heads that share a key head become further rows of one head's queries, so each cached key is
+read once. GroupQueryAttention is no faster on a CPU, and refuses some batches and masks.
+"""
+
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -8,138 +12,143 @@ import onnx_ir as ir
 
 from layerscope._onnx import editing as e
 from layerscope._onnx.editing import Dims, Editor
+from layerscope._onnx.rewrites.attention_pattern import (
+    HEADS_FIRST,
+    Attention,
+    Operand,
+    before_repeat,
+    dims,
+    match_attention,
+    may_be_equal,
+)
 
 _DOMAIN = "com.microsoft"
-_HEADS_FIRST, _TRANSPOSED = [0, 2, 1, 3], [0, 2, 3, 1]
+_IN_ORDER = [0, 1, 2, 3]
+_MASKED = -1e30  # finite, so that a row of only such values gives no NaN
 
 
 class _Heads(NamedTuple):
-    """A tensor of (batch, length, heads x size) that is split into heads, and scaled."""
+    """An operand with the `sizes` (batch, heads, length, size) once its axes are in `order`."""
 
-    source: ir.Value
-    heads: int
-    scale: float
+    value: ir.Value
+    order: list[int]
+    sizes: Dims
+
+    @property
+    def unsplit(self) -> ir.Value | None:
+        """The tensor of (batch, length, heads x size) that was split into these heads, if any."""
+        split = e.producer(self.value, "Reshape") if self.order == HEADS_FIRST else None
+        source = split.inputs[0] if split else None
+        fits = source is not None and dims(source)[:-1] == dims(self.value)[:2]
+        return source if fits else None
 
 
 def fuse_attention(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """Fuse softmax(scale Q K' + mask) V, from the split into heads to the merging of them."""
-    swap = e.producer(node.inputs[0], "Transpose") if e.is_op(node, "Reshape") else None
-    mixing = _sole_producer(swap.inputs[0], "MatMul") if swap else None
-    softmax = _sole_producer(mixing.inputs[0], "Softmax") if mixing else None
-    if not (swap and mixing and softmax) or e.attribute(swap, "perm") != _HEADS_FIRST:
-        return None
-    if e.attribute(softmax, "axis", -1 if editor.opset >= 13 else 1) not in (-1, 3):
-        return None
-    for scores, mask in _split_mask(softmax.inputs[0]):
-        scores, scale = _before_scaling(scores)
-        if (product := _sole_producer(scores, "MatMul")) is None:
-            continue
-        query, key = _match_heads(product.inputs[0]), _match_heads(product.inputs[1], _TRANSPOSED)
-        value = _match_heads(mixing.inputs[1])
-        if not (query and key and value and query.heads == key.heads == value.heads):
-            continue
-        sources = [part.source for part in (query, key, value)]
-        scale *= query.scale * key.scale
-        fits = _same_batch(sources) and (mask is None or _is_bias(mask, query))
-        if value.scale == 1 and scale > 0 and fits and e.dtype(query.source) == ir.DataType.FLOAT:
-            bias = [None, None, _expand_mask(editor, mask, query, key)] if mask else []
-            fused = editor.op(
-                "MultiHeadAttention",
-                *sources,
-                *bias,
-                domain=_DOMAIN,
-                num_heads=query.heads,
-                scale=scale,
-            )
-            return _reshape_like(editor, node, fused, value.heads)
+    """Fuse softmax(scale Q K' + mask) V, up to the merging of the heads."""
+    for found in match_attention(node, editor.opset):
+        query = _read_heads(found.query)
+        key, value = (
+            _read_heads(found.key, (0, 1, 3, 2), True),
+            _read_heads(found.value, repeats=True),
+        )
+        if query and key and value and _fits(found, query, key, value):
+            return _write(editor, node, found, query, key, value)
     return None
 
 
-def _split_mask(value: ir.Value | None) -> Sequence[tuple[ir.Value | None, ir.Value | None]]:
-    """List the ways to read a value as scores plus a mask, or else as scores alone."""
-    if pairs := e.operand_orders(_sole_producer(value, "Add")):
-        return pairs
-    return [(value, None)]
+def _read_heads(
+    operand: Operand, axes: tuple[int, ...] = (0, 1, 2, 3), repeats: bool = False
+) -> _Heads | None:
+    order = [operand.order[axis] for axis in axes]
+    value = before_repeat(operand.value) if repeats and order == _IN_ORDER else operand.value
+    sizes = tuple(dims(value)[axis] for axis in order) if len(dims(value)) == 4 else ()
+    return _Heads(value, order, sizes) if sizes and isinstance(sizes[1], int) else None
 
 
-def _reshape_like(editor: Editor, node: ir.Node, fused: ir.Value, heads: int) -> ir.Value:
-    """Keep the last Reshape, whose target may refer to the four axes of its input."""
-    split = editor.op("Reshape", fused, editor.constant(np.array([0, 0, heads, -1], np.int64)))
-    return editor.like(node, split, node.inputs[1])
-
-
-def _sole_producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
-    return e.producer(value, op_type) if value is not None and e.used_once(value) else None
-
-
-def _before_scaling(value: ir.Value | None) -> tuple[ir.Value | None, float]:
-    """Undo a multiplication or division by a number, and return that factor too."""
-    node = e.producer(value, "Mul", "Div")
-    for data, other in e.operand_orders(node):
-        if node and (number := e.scalar(other)):
-            if node.op_type == "Mul":
-                return data, number
-            if data is node.inputs[0]:
-                return data, 1 / number
-    return value, 1.0
-
-
-def _match_heads(value: ir.Value | None, wanted: list[int] = _HEADS_FIRST) -> _Heads | None:
-    value, scale = _before_scaling(value)
-    order = [0, 1, 2, 3]
-    while swap := _match_transpose(value):
-        order = [swap[1][axis] for axis in order]
-        value, factor = _before_scaling(swap[0])
-        scale *= factor
-    split = e.producer(value, "Reshape")
-    if split is None or value is None or order != wanted or (source := split.inputs[0]) is None:
-        return None
-    before, after = _dims(source), _dims(value)
-    if len(before) != 3 or len(after) != 4 or before[:2] != after[:2]:
-        return None
-    return _Heads(source, after[2], scale) if isinstance(after[2], int) else None
-
-
-def _match_transpose(value: ir.Value | None) -> tuple[ir.Value | None, list[int]] | None:
-    """Match a Transpose of four axes. PyTorch merges the first two of the keys around it."""
-    if swap := e.producer(value, "Transpose"):
-        order = e.attribute(swap, "perm", ())
-        return (swap.inputs[0], order) if len(order) == 4 else None
-    split = e.producer(value, "Reshape")
-    swap = split and e.producer(split.inputs[0], "Transpose")
-    merge = swap and e.producer(swap.inputs[0], "Reshape")
-    if not (swap and merge and merge.inputs[0] and value) or e.attribute(swap, "perm") != [0, 2, 1]:
-        return None
-    before, merged = _dims(merge.inputs[0]), _dims(merge.outputs[0])
-    same = len(before) == 4 and merged[1:] == before[2:]
-    swapped = _dims(value) == (*before[:2], *before[:1:-1])
-    return (merge.inputs[0], [0, 1, 3, 2]) if same and swapped else None
-
-
-def _dims(value: ir.Value) -> Dims:
-    return e.dims(value) or ()
-
-
-def _same_batch(values: list[ir.Value]) -> bool:
-    """MatMul would broadcast a batch of 1, which the fused operator does not."""
-    return len({_dims(value)[0] for value in values}) == 1
-
-
-def _is_bias(mask: ir.Value, query: _Heads) -> bool:
-    """Whether a mask broadcasts to the scores without making them larger."""
-    sizes = e.dims(mask)
-    if sizes is None or len(sizes) > 4:
+def _fits(found: Attention, query: _Heads, key: _Heads, value: _Heads) -> bool:
+    """MatMul would broadcast a batch of 1 or a larger mask, which the fused operator does not."""
+    batches = query.sizes[0], key.sizes[0], value.sizes[0]
+    is_broadcast = 1 in batches and len(set(batches)) > 1
+    if is_broadcast or not all(map(may_be_equal, batches, batches[1:])):
         return False
-    scores = (_dims(query.source)[0], query.heads, _dims(query.source)[1])
-    padded = (1,) * (4 - len(sizes)) + sizes
-    return all(size == 1 or whole != 1 for size, whole in zip(padded, scores, strict=False))
+    heads, shared = int(query.sizes[1]), int(key.sizes[1])
+    masks = [e.dims(mask) for mask in found.masks]
+    if heads % shared or value.sizes[1] != shared:
+        return False
+    if any(sizes is None or len(sizes) > 4 for sizes in masks):
+        return False
+    for sizes in ((1,) * (4 - len(sizes)) + sizes for sizes in masks if sizes):
+        if heads != shared and isinstance(sizes[1], int) and sizes[1] != 1:
+            return False
+        pairs = zip(sizes, query.sizes[:3], strict=False)
+        if any(isinstance(size, int) and size != 1 and whole == 1 for size, whole in pairs):
+            return False
+    is_split = heads == shared and key.unsplit and value.unsplit
+    return bool(is_split or (isinstance(key.sizes[3], int) and key.sizes[3] == value.sizes[3]))
 
 
-def _expand_mask(editor: Editor, mask: ir.Value, query: _Heads, key: _Heads) -> ir.Value:
-    """The operator broadcasts a mask only over the batch and the heads."""
-    second = editor.constant(np.array([1], np.int64))
-    lengths = [
-        editor.op("Gather", editor.op("Shape", part.source), second) for part in (query, key)
-    ]
-    shape = editor.op("Concat", editor.constant(np.ones(2, np.int64)), *lengths, axis=0)
-    return editor.op("Expand", mask, shape)
+def _write(
+    editor: Editor, node: ir.Node, found: Attention, query: _Heads, key: _Heads, value: _Heads
+) -> ir.Value:
+    heads, shared = int(query.sizes[1]), int(key.sizes[1])
+    group, reshape = heads // shared, partial(_reshape, editor)
+    if group > 1:
+        rows = reshape(_in_order(editor, query), 0, shared, -1, int(key.sizes[3]))
+        queries = reshape(editor.op("Transpose", rows, perm=HEADS_FIRST), 0, 0, -1)
+    else:
+        order = [query.order[axis] for axis in HEADS_FIRST]
+        queries = query.unsplit or reshape(_transpose(editor, query.value, order), 0, 0, -1)
+    keys, values = key.unsplit, value.unsplit
+    if not (keys and values):  # a cache, which the operator takes with its heads first
+        keys, values = _in_order(editor, key), _in_order(editor, value)
+    bias = [None, None, _make_bias(editor, found, query, key)] if found.masks else []
+    attributes = {"num_heads": shared, "scale": found.scale}
+    fused = editor.op(
+        "MultiHeadAttention", queries, keys, values, *bias, domain=_DOMAIN, **attributes
+    )
+    if group > 1:  # from (batch, group x length, shared x size)
+        rows = reshape(fused, 0, group, -1, shared, int(value.sizes[3]))
+        fused = editor.op("Transpose", rows, perm=[0, 2, 3, 1, 4])
+    if dims(node.outputs[0])[:-1] == (query.sizes[0], query.sizes[2]):
+        return editor.like(node, fused, _integers(editor, 0, 0, -1), allowzero=None)
+    return editor.like(node, reshape(fused, 0, 0, heads, -1), node.inputs[1])
+
+
+def _make_bias(editor: Editor, found: Attention, query: _Heads, key: _Heads) -> ir.Value:
+    """The operator broadcasts a mask only over the batch and the heads. Layers share the result."""
+    group = int(query.sizes[1]) // int(key.sizes[1])
+    made: dict[object, ir.Value] = found.masks[-1].meta.setdefault("biases", {})
+    name = (found.masks, query.sizes[2], group, found.zeroes_nan)
+    if name not in made or dims(found.masks[-1])[-1:] in ((), (1,)):
+        mask = reduce(partial(editor.op, "Add"), found.masks)
+        if found.zeroes_nan:
+            mask = editor.op("Max", mask, editor.constant(np.array(_MASKED, np.float32)))
+        lengths = [
+            editor.op("Gather", editor.op("Shape", part.value), _integers(editor, part.order[2]))
+            for part in (query, key)
+        ]
+        mask = editor.op(
+            "Expand", mask, editor.op("Concat", _integers(editor, 1, 1), *lengths, axis=0)
+        )
+        made[name] = (
+            editor.op("Tile", mask, _integers(editor, 1, 1, group, 1)) if group > 1 else mask
+        )
+    return made[name]
+
+
+def _in_order(editor: Editor, part: _Heads) -> ir.Value:
+    return _transpose(editor, part.value, part.order)
+
+
+def _transpose(editor: Editor, value: ir.Value, order: list[int]) -> ir.Value:
+    if order == _IN_ORDER:
+        return value
+    return editor.op("Transpose", value, perm=order)
+
+
+def _reshape(editor: Editor, value: ir.Value, *sizes: int) -> ir.Value:
+    return editor.op("Reshape", value, _integers(editor, *sizes))
+
+
+def _integers(editor: Editor, *numbers: int) -> ir.Value:
+    return editor.constant(np.array(numbers, np.int64))
