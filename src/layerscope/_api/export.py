@@ -1,13 +1,16 @@
 """The public function `export`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Unpack
 
 from layerscope import _runtimes
 from layerscope._api.report import Report
 from layerscope._api.sources import list_input_files
 from layerscope._base.files import PathLike
+from layerscope._convert.generative import CacheExportError
 from layerscope._measure.export import check_convertible, check_export_path, export_model
+from layerscope._measure.export_generative import export_generator, find_generator
 from layerscope._measure.export_options import adapt_model
 from layerscope._readers.samples import load_with_data
 from layerscope._request import ModelOptions, Source, Target
@@ -41,6 +44,9 @@ def export(
     `report.runs[0]`, and its drop decides the check of a lossy file or of one with a `max_drop`.
     `layers` finds the layers where the file begins to differ, as in `compare`.
     `outputs` cuts the model first, and `dynamic` keeps the sizes of a PyTorch model free.
+
+    Without an `input`, a Hugging Face model that generates is written to ONNX with its cache. Any
+    encoder is a second file beside `output`.
     """
     path = check_export_path(output, _runtimes.check_name(runtime))
     target = Target(
@@ -50,6 +56,16 @@ def export(
     loaded, dataset = load_with_data(Source.of(model, input, options), samples)
     sources = list_input_files(loaded, calibration, input, dataset)
     check_convertible(loaded, target, cut=bool(outputs))
+    is_onnx = "onnx" in _runtimes.RUNTIMES[runtime].native_formats
+    is_whole = is_onnx and loaded.format != "onnx" and not (outputs or layers or calibration)
+    failures: tuple[str, ...] = ()
+    if is_whole and (generator := find_generator(loaded, dynamic)):
+        try:
+            return Report(
+                **vars(export_generator(generator, target, path, sources, dataset, samples))
+            )
+        except CacheExportError as error:
+            failures = (f"{error} A single pass was exported instead.",)
     with adapt_model(loaded, runtime, outputs, dynamic) as adapted:
         report = export_model(adapted.loaded, target, path, sources, dataset, samples, layers)
-    return Report(**vars(adapted.add_to(report)))
+    return Report(**vars(adapted.add_to(replace(report, warnings=(*failures, *report.warnings)))))

@@ -59,7 +59,12 @@ DATA = (
         "Measure accuracy on these samples: a folder of images, WAV files or arrays, an .npz, "
         ".txt, .csv or .jsonl file, or FILE.py:FUNCTION.",
     ),
-    option("metric", str, "NAME", "top1, top5, cosine, ctc, mask, boxes or FILE.py:FUNCTION."),
+    option(
+        "metric",
+        str,
+        "NAME",
+        "top1, top5, cosine, ctc, mask, boxes, next-token or FILE.py:FUNCTION.",
+    ),
     option("classes", str, "FILE", "The model's classes or characters in order, one on each line."),
 )
 LAYERS = switch("layers", "Find the layers where the outputs begin to differ.")

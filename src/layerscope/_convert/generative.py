@@ -21,21 +21,19 @@ if TYPE_CHECKING:
 
     from layerscope._convert.cache_modules import Part
 
-_LAYOUT = 1  # of the files, so that a change here does not find older ones in the cache
+_LAYOUT = 2  # of the files, so that a change here does not find older ones in the cache
 _LENGTHS = ("max_target_positions", "max_position_embeddings")
 _WIDENED = "The model's weights are {}. They were exported as float32, which every CPU can run."
+
+
+class CacheExportError(RunError):
+    """The model may still be exported as a single pass."""
 
 
 class GenerativeFiles(NamedTuple):
     decoder: Path
     encoder: Path | None = None
     notes: tuple[str, ...] = ()
-
-
-def can_generate(loaded: Loaded) -> bool:
-    """Whether the model is one of Hugging Face's that predict the next token."""
-    module = loaded.module
-    return hasattr(module, "main_input_name") and hasattr(module, "generate")
 
 
 def export_generative(loaded: Loaded, folder: Path) -> GenerativeFiles:
@@ -80,13 +78,14 @@ def _describe_model(module: Any) -> dict[str, str]:
     text = config.get_text_config(decoder=True)
     lengths = (getattr(part, key, None) for part in (config, text) for key in _LENGTHS)
     settings = (module.generation_config, config)
-    starts = (getattr(part, "decoder_start_token_id", None) for part in settings)
     facts = {
         "model_type": config.model_type,
         "source_model": config.name_or_path or None,
         "context_length": next((length for length in lengths if length and length > 0), None),
-        "decoder_start_token_id": next((token for token in starts if token is not None), None),
     }
+    for key in ("decoder_start_token_id", "eos_token_id"):
+        tokens = (getattr(part, key, None) for part in settings)
+        facts[key] = next((token for token in tokens if isinstance(token, int)), None)
     return {name: str(value) for name, value in facts.items() if value is not None}
 
 
@@ -103,9 +102,9 @@ def _write_parts(loaded: Loaded, folder: Path) -> cache.Metadata:
             else:
                 _write_part(Decoder(model), decoder)
     except Exception as error:  # the model's own code may raise anything
-        raise RunError(
+        raise CacheExportError(
             f"Can't export {loaded.name} with a key-value cache: "
-            f"{describe(root_cause(error)).rstrip('.')}. Use --runtime torch."
+            f"{describe(root_cause(error)).rstrip('.')}."
         ) from error
     return {}
 

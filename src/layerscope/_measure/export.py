@@ -28,7 +28,7 @@ from layerscope._request.data import DataOptions
 from layerscope._sessions.job import Export, Job, Program
 from layerscope._sessions.opening import create_session
 
-_RANDOM = (
+RANDOM_WEIGHTS = (
     "The weights are random, so this file is good for timing only. Give --checkpoint FILE or "
     "--pretrained for one that predicts."
 )
@@ -84,7 +84,12 @@ def export_model(
         with ExitStack() as stack:  # no file gets its name until all have been copied
             for file, final in zip(written.files, finals, strict=True):
                 shutil.copyfile(file, stack.enter_context(atomic_file(final)))
-    warnings = [*job.warnings, *written.warnings, *doubts, *[_RANDOM] * loaded.random_weights]
+    warnings = [
+        *job.warnings,
+        *written.warnings,
+        *doubts,
+        *[RANDOM_WEIGHTS] * loaded.random_weights,
+    ]
     if not all(check.passed for check in checks):
         warnings.append(f"{path} does not give the model's outputs. Do not deploy it.")
     beside = [f"The weights are in {f}, which must stay beside the model." for f in finals[1:]]

@@ -7,7 +7,7 @@ against the original model's answer. Only those answers are kept, not the output
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from layerscope._analysis.metrics import boxes, classes, cosine, ctc, mask
+from layerscope._analysis.metrics import boxes, classes, cosine, ctc, mask, tokens
 from layerscope._analysis.metrics.task import Score, Task, share_equal
 from layerscope._request import Array, Feeds, Outputs
 
@@ -37,5 +37,7 @@ METRICS: Mapping[str, Metric] = {
                    mask.score_overlap, mask.read_mask),
     "boxes": Metric("boxes with scores", boxes.is_detections, boxes.detect, boxes.score_matches,
                     boxes.read_boxes),
+    tokens.NEXT_TOKEN: Metric("scores for each position and token", tokens.is_token_scores,
+                              tokens.predict_tokens),
 }
 # fmt: on

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layerscope._analysis.metrics import METRICS, boxes
+from layerscope._analysis.metrics import METRICS, boxes, tokens
 from layerscope._analysis.metrics.task import Task
 from layerscope._base import units
 from layerscope._base.errors import LayerscopeError
@@ -13,7 +13,10 @@ from layerscope._request import Array, Feeds, Outputs
 
 _EMBEDDING = re.compile("embed|hidden|feature|pool", re.IGNORECASE)
 _SCORES = re.compile("logit|prob|score", re.IGNORECASE)
-_PREFERRED = {"boxes": re.compile("box", re.IGNORECASE), "top1": _SCORES, "top5": _SCORES}
+_PREFERRED = {
+    "boxes": re.compile("box", re.IGNORECASE),
+    **dict.fromkeys(("top1", "top5", tokens.NEXT_TOKEN), _SCORES),
+}
 _MAX_CLASSES = 25_000
 _MAX_LOGIT = 64
 _ROUNDING = 0.02  # a quantised probability may lie just outside 0 to 1
@@ -53,6 +56,8 @@ def choose_metric(
     image = next(images, None)
     if "top1" in tasks and isinstance(label, str | int | float):
         return "top1"
+    if tokens.NEXT_TOKEN in tasks and tokens.looks_like_decoder(outputs, feeds):
+        return tokens.NEXT_TOKEN
     if "ctc" in tasks and _looks_like_characters(outputs, tasks["ctc"]):
         return "ctc"
     if image is not None:
