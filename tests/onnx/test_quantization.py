@@ -111,6 +111,15 @@ def test_an_equalised_relu6_still_clips(quantizer):
     assert made.error(made.write("ay")) < 0.08
 
 
+@pytest.mark.parametrize(
+    "gate", ["y = HardSwish(a)", "g = HardSigmoid<alpha = 0.1666667>(a) y = Mul(a, g)"]
+)
+def test_no_levels_go_to_values_that_hardswish_makes_zero(gate, quantizer):
+    bias = np.float32([-500, 0, 0, 0, 0, 0, 0, 0])  # over the full range, a step would be 2
+    made = quantizer(parse(IMAGE_PORTS, f"a = Conv(x, w0, b) {gate}", b=bias, **kernels(1)), IMAGES)
+    assert made.error(made.write("a")) < 0.05
+
+
 def test_the_bias_takes_back_the_mean_error_of_rounding():
     weights, mean = normal(1, 5, 64, 3), np.full(64, 10, np.float32)
     rounded = scales.quantize_weights(weights, np.zeros(5, "f"), 7, None, mean)

@@ -19,7 +19,7 @@ from layerscope._optimizer.checks import Outcome
 from layerscope._optimizer.deadline import Deadline
 from layerscope._optimizer.execution import Execution, can_describe_execution, describe_execution
 from layerscope._optimizer.options import FREEZE, OptimizeOptions
-from layerscope._optimizer.steps import Float16, Int4, Quantize, Replace, Step
+from layerscope._optimizer.steps import Float16, Int4, Quantize, Replace, Rewrite, Step
 from layerscope._readers.onnx import ports
 from layerscope._readers.onnx.arrays import make_feeds
 from layerscope._records import Effect, Status
@@ -111,6 +111,7 @@ class CandidateStore:
         self.options, self._file_name = options, output.name
         self._compares_kernels = can_describe_execution(target)
         self._by_fingerprint: dict[str, CandidateFile] = {}
+        self._by_recipe: dict[tuple[Path | Step, ...], CandidateFile] = {}
 
     def add_original(self, loaded: Loaded, samples: Dataset | None) -> None:
         """Settle the input sizes, and record the original's outputs."""
@@ -173,6 +174,8 @@ class CandidateStore:
         is_required = any(step in self.options.required for step in steps)
         if not steps or not (self.deadline.allows_step() or is_required):
             return None
+        if known := self._by_recipe.get((base.path, *steps)):
+            return known
         path = self.new_path()
         label = " + ".join(step.name for step in steps) if len(steps) < 6 else "all the rewrites"
         progress.step(f"Trying {name or label}")
@@ -191,6 +194,8 @@ class CandidateStore:
             if other.name == made.name and (other.path == made.path or not made.passed):
                 return other
         self.candidates.append(made)
+        if all(isinstance(step, Rewrite | Replace) for step in made.steps[len(base.steps) :]):
+            self._by_recipe[base.path, *made.steps[len(base.steps) :]] = made
         return made
 
     def leave_out(self, step: Step, status: Status, reason: str) -> None:

@@ -47,7 +47,10 @@ def describe_execution(path: Path) -> Execution:
         options.add_session_config_entry(key, "optimized.data")
         onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         kernels = list(_describe_kernels(read_structure(optimized).graph))
-    removable = sum(op_type in _REMOVABLE for op_type, _ in kernels)
+    # No clean-up can remove the copies that the runtime adds by itself.
+    written = Counter(op_type for op_type, _ in _describe_kernels(read_structure(path).graph))
+    shared = written & Counter(op_type for op_type, _ in kernels)
+    removable = sum(shared[op_type] for op_type in _REMOVABLE)
     return Execution(frozenset(Counter(map(repr, kernels)).items()), removable)
 
 

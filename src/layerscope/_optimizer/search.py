@@ -12,12 +12,10 @@ from layerscope._optimizer.candidates import CandidateFile, CandidateStore
 from layerscope._optimizer.engines import OWN_ENGINE
 from layerscope._optimizer.options import OptimizeOptions
 from layerscope._optimizer.steps import Float16, Replace, Rewrite, Step
-from layerscope._optimizer.timing import Timer
+from layerscope._optimizer.timing import CLOSE, Timer
 from layerscope._records import LayerPrecision
 
-CLOSE = 1.03
-"""Within the noise, a file with fewer nodes wins if it takes at most this many times as long."""
-_KERNEL_US = 2.0
+_KERNEL_US = 1.0
 """About what one small kernel costs, and so what a clean-up saves by removing it."""
 
 
@@ -36,16 +34,22 @@ def find_best_float(store: CandidateStore, options: OptimizeOptions, timer: Time
     steps = _apply_together(store, base, options)
     if store.deadline.seconds and store.deadline.allows_step():  # so that there is a best so far
         timer.time_once(_eligible(store, options, timer))
-    for step in steps:
-        if isinstance(step, Rewrite) and REWRITES[step.name].may_slow and not step.forced:
-            store.derive(base, [other for other in steps if other != step])
+    safe = _leave_out_each(store, base, steps)
+
+    def find_entrants() -> list[CandidateFile]:
+        """`safe` does less work than `base`, which so is timed only if nothing gains."""
+        eligible = _eligible(store, options, timer)
+        if safe in eligible and not (timer.run(safe) and original in timer.leaders(eligible)):
+            return [c for c in eligible if c is original or c is not base]
+        return eligible
+
     if store.deadline.allows_step():
-        timer.time_once(_eligible(store, options, timer))
+        timer.time_once(find_entrants())
     _try_other_engines(store, base, steps, options, timer)
-    eligible: list[CandidateFile] = []
-    while eligible != (eligible := _eligible(store, options, timer)):  # the target may reject some
-        timer.race(eligible, original)
-    return choose(eligible or [original], original, timer)
+    entrants: list[CandidateFile] = []
+    while entrants != (entrants := find_entrants()):  # the target may reject some
+        timer.race(entrants, original)
+    return choose(entrants or [original], original, timer)
 
 
 def convert_to_float16(
@@ -66,13 +70,13 @@ def choose(
     candidates: Sequence[CandidateFile], original: CandidateFile, timer: Timer
 ) -> CandidateFile:
     """Return the fastest. If that is a tie with the original, return the one with fewest nodes."""
-    tied, slack = timer.leaders(candidates), 1.0
+    tied = timer.leaders(candidates)
     if not tied:  # there was no time to measure any
         return candidates[0]
-    if original in tied:
-        tied, slack = [c for c in tied if not timer.costs_more(c, original)], CLOSE
-    limit = slack * min(map(timer.latency, tied))
-    return min((c for c in tied if timer.latency(c) <= limit), key=lambda c: c.nodes or 0)
+    if original not in tied:
+        return timer.fastest(tied)
+    harmless = [candidate for candidate in tied if not timer.costs_more(candidate, original)]
+    return min(timer.near_fastest(harmless), key=lambda candidate: candidate.nodes or 0)
 
 
 def _apply_together(
@@ -93,6 +97,20 @@ def _apply_together(
     return sound
 
 
+def _leave_out_each(
+    store: CandidateStore, base: CandidateFile, steps: Sequence[Step]
+) -> CandidateFile | None:
+    """Leave out each step that may slow the model, and then all of them. Return that last form."""
+    doubtful = [
+        step
+        for step in steps
+        if isinstance(step, Rewrite) and REWRITES[step.name].may_slow and not step.forced
+    ]
+    for step in doubtful if len(doubtful) > 1 else ():
+        store.derive(base, [other for other in steps if other != step])
+    return store.derive(base, [step for step in steps if step not in doubtful])
+
+
 def _try_other_engines(
     store: CandidateStore,
     base: CandidateFile,
@@ -103,7 +121,7 @@ def _try_other_engines(
     """Run each engine that could matter. If one beats our own, give its result the steps too."""
     results = []
     for engine in (engine for engine in options.engines if engine != OWN_ENGINE):
-        if engine.portable and not options.only and _is_clean(base, timer):
+        if engine.portable and not options.only and _is_clean(base, store.original, timer):
             store.leave_out(engine, "skipped", "what a clean-up could still remove takes no time")
         elif (made := store.derive(store.original, [engine])) and made.passed:
             results.append(made)
@@ -114,9 +132,9 @@ def _try_other_engines(
             store.derive(best, steps)
 
 
-def _is_clean(base: CandidateFile, timer: Timer) -> bool:
+def _is_clean(base: CandidateFile, original: CandidateFile, timer: Timer) -> bool:
     """Whether removing every remaining copy and shape kernel would gain less than the noise."""
-    if not base.steps or base.execution is None or (run := timer.run(base)) is None:
+    if not base.steps or base.execution is None or (run := timer.run(original)) is None:
         return False
     return (base.execution.removable + 1) * _KERNEL_US < (CLOSE - 1) * (run.total_us or 0)
 

@@ -23,6 +23,8 @@ from layerscope._records import Ratio, Run
 from layerscope._request import Schedule, Target
 from layerscope._sessions.job import Job
 
+CLOSE = 1.03
+"""Times that differ by less than this factor are taken as equal."""
 _CONFIRMING_PASSES = 2
 """A clear winner is timed this often, in case it was only lucky."""
 _MEMORY_NOISE = 1.02
@@ -72,9 +74,11 @@ class Timer:
         self._passes.append(runs)
 
     def race(self, candidates: Sequence[CandidateFile], baseline: CandidateFile) -> None:
-        """Time the leaders until they clearly beat `baseline`, or the passes are used up."""
+        """Time the leaders until one clearly beats `baseline`, or the passes are used up."""
         while self._store.deadline.allows_step():
             leaders = self.leaders(candidates)
+            if leaders and all(c.timing_key != baseline.timing_key for c in leaders):
+                leaders = [self.fastest(leaders)]
             entrants = leaders + [c for c in candidates if not self._runs(c)]
             keys = {candidate.timing_key for candidate in entrants}
             wanted = self._max_passes if baseline.timing_key in keys else _CONFIRMING_PASSES
@@ -87,6 +91,18 @@ class Timer:
         """Return the timed candidates that no other is measurably faster than."""
         timed = [c for c in candidates if self._runs(c) and not self.failed(c)]
         return [c for c in timed if not any(self.is_slower(c, other) for other in timed)] or timed
+
+    def near_fastest(self, candidates: Sequence[CandidateFile]) -> list[CandidateFile]:
+        """Return the candidates whose time is `CLOSE` to the shortest."""
+        limit = CLOSE * min(map(self.latency, candidates), default=0)
+        return [candidate for candidate in candidates if self.latency(candidate) <= limit]
+
+    def fastest(self, candidates: Sequence[CandidateFile]) -> CandidateFile:
+        """Among nearly equal times, trust the one that was measured most often."""
+        return min(
+            self.near_fastest(candidates),
+            key=lambda c: (-len(self._runs(c)), self.latency(c), c.nodes or 0),
+        )
 
     def run(self, candidate: CandidateFile, beside: CandidateFile | None = None) -> Run | None:
         """Merge the candidate's runs: those `beside` another candidate if any, or else all."""

@@ -23,9 +23,10 @@ from layerscope._onnx.quantization.operators import (
 from layerscope._onnx.quantization.plan import Plan
 from layerscope._onnx.quantization.scales import Grid
 from layerscope._onnx.quantization.tables import quantize_tables
+from layerscope._onnx.rewrites.activations import FINDERS
 from layerscope._request import Array
 
-_FLAT_BELOW = {"HardSwish": -3.0, "Gelu": -5.0}
+_FLAT_BELOW = {"hardswish": -3.0, "gelu": -5.0, "silu": -10.0}
 """Activations that give zero for all inputs below a value, so the int8 range can end there."""
 _MAX_BIAS = 2**30
 
@@ -258,7 +259,11 @@ def _keep_ceiling(grid: Grid, value: ir.Value) -> Grid:
 
 
 def _lowest_distinct_value(value: ir.Value) -> float:
-    readers = value.consumers()
-    if value.is_graph_output() or not readers:
-        return -np.inf
-    return min(_FLAT_BELOW.get(reader.op_type, -np.inf) for reader in readers)
+    """Look for an activation, written as one node or as `x * gate(x)`, that is the only reader."""
+    readers = {*value.consumers()}
+    for last in readers if not value.is_graph_output() else ():
+        gates = {v.producer() for v in last.inputs if v and v is not value and e.used_once(v)}
+        for name, lowest in _FLAT_BELOW.items():
+            if readers <= {last, *gates} and FINDERS[name](last) is value:
+                return lowest
+    return -np.inf

@@ -16,11 +16,15 @@ from layerscope._optimizer.int8.saturation import find_weight_bits
 from layerscope._optimizer.int8.savings import Profile, Savings
 from layerscope._optimizer.steps import Quantize
 from layerscope._optimizer.timing import Timer
+from layerscope._records import Graph, Kernel
 from layerscope._request import Feeds
 
 _PROFILED_RUNS = 10
-_EDGE_FACTORS = (0.4, 1.0, 2.5)
-"""The cost of a conversion depends on its neighbours, so a plan is timed for each of these."""
+_EDGE_FACTORS = (2.5, 1.0, 0.4)
+"""The cost of a conversion depends on its neighbours, so a plan is made for each of these.
+
+Of two plans that save about the same, the earlier is kept. It has fewer layers, and so less error.
+"""
 _MIN_SAVING = 0.02
 """The share of the latency below which a saving is not worth another candidate."""
 
@@ -45,6 +49,7 @@ class PlanMaker:
         self.savings: Savings | None = None
         self.weight_bits = 7
         self._matmul_scheme: Scheme = "dynamic"
+        self._fused_into: dict[str, str] = {}
         self._made: dict[tuple[frozenset[str], Scheme, bool], CandidateFile | None] = {}
 
     def calibrate(self, samples: Sequence[Feeds]) -> None:
@@ -143,14 +148,25 @@ class PlanMaker:
                 graph, time_kernels = _readers.read(job.loaded), job.runtime.kernels
                 timeout = self._timer.schedule.timeout
                 kernels = time_kernels(job, graph, _PROFILED_RUNS, timeout) if time_kernels else ()
-                layers: dict[str, float] = {}
-                for kernel in (k for k in kernels if not k.inserted):
-                    names = (graph.ops[index].name for index in kernel.operators)
-                    if name := next((name for name in names if name in self.macs), None):
-                        layers[name] = layers.get(name, 0) + (kernel.time_us or 0)
-                if layers:
+                if layers := self._charge_layers(kernels, graph):
                     return Profile(sum(kernel.time_us or 0 for kernel in kernels), layers)
         return Profile(self.latency, {})
+
+    def _charge_layers(self, kernels: Sequence[Kernel], graph: Graph) -> dict[str, float]:
+        """Sum the kernels' time by layer.
+
+        An activation that shared a layer's kernel in the float model, which is profiled first,
+        stays part of that layer. In int8 it may run by itself and undo the layer's gain.
+        """
+        times: dict[str, float] = {}
+        for kernel in (kernel for kernel in kernels if not kernel.inserted):
+            names = [graph.ops[index].name for index in kernel.operators]
+            layers = [name for name in names if name in self.macs]
+            layers += [self._fused_into[name] for name in names if name in self._fused_into]
+            if layers:
+                times[layers[0]] = times.get(layers[0], 0) + (kernel.time_us or 0)
+                self._fused_into = dict.fromkeys(names, layers[0]) | self._fused_into
+        return times
 
 
 def _sum_layers(profile: Profile, names: Iterable[str]) -> float:

@@ -8,7 +8,7 @@ from layerscope._optimizer.accuracy import AccuracyMeter
 from layerscope._optimizer.candidates import CandidateFile, CandidateStore
 from layerscope._optimizer.int8.plans import PlanMaker
 from layerscope._optimizer.options import OptimizeOptions
-from layerscope._optimizer.search import CLOSE, Result
+from layerscope._optimizer.search import Result
 from layerscope._optimizer.steps import Quantize
 from layerscope._optimizer.timing import Timer
 from layerscope._records import FloatReason, LayerPrecision
@@ -87,8 +87,7 @@ class _Search:
         if not self._forced:
             entrants = [c for c in entrants if self._timer.run(c) and not self._loses(c)]
         leaders = self._timer.leaders(entrants) or [c for c in entrants if not self._timer.run(c)]
-        limit = CLOSE * min(map(self._timer.latency, leaders), default=0)
-        close = [candidate for candidate in leaders if self._timer.latency(candidate) <= limit]
+        close = self._timer.near_fastest(leaders)
         winner = min(close, key=lambda candidate: candidate.file_bytes or 0, default=self._base)
         self._fastest = self._plans.get(winner, frozenset())
         return winner
@@ -128,7 +127,7 @@ class _Search:
         timer.race(plans if self._forced else [base, *plans], base)
         if self._forced:
             return next((plan for plan in plans if not timer.failed(plan)), None)
-        best = min(timer.leaders(plans), key=timer.latency, default=None)
+        best = timer.fastest(leaders) if (leaders := timer.leaders(plans)) else None
         is_faster = best and (timer.is_slower(base, best) or self._clearly_leads(best))
         return best if is_faster else None
 
