@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Unpack
 
@@ -7,7 +8,9 @@ from layerscope._api.report import Report
 from layerscope._api.sources import list_input_files
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike, check_output_file, protect_inputs
+from layerscope._convert.generative import CacheExportError
 from layerscope._measure.accuracy_checks import is_same_data
+from layerscope._measure.export_generative import find_generator
 from layerscope._measure.export_options import adapt_model
 from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._optimizer.options import OptimizeOptions
@@ -64,6 +67,9 @@ def optimize(
 
     With `int8` and `data`, the result is the fastest mix of int8 and float layers whose metric
     falls by at most `max_drop`. `report.layer_precisions` says which stayed in float, and why.
+    With `int4`, only a given `max_drop` is a limit, and the worst layers then get more bits.
+
+    Without an `input`, a model that generates keeps its cache and is timed by one decoding step.
     """
     if dynamic and fix_shapes:
         raise LayerscopeError("--dynamic and --fix-shapes exclude each other. Choose one.")
@@ -89,7 +95,17 @@ def optimize(
     source = Source.of(model, input, options)
     try_load_in_subprocess(source, timeout)
     first = flags.data or DataOptions.parse(calibration)  # its first sample is the one timed
-    loaded, found = samples.load_with_data(source, first)
+    loaded = samples.load_for_data(source, first)
+    is_whole = _runtimes.RUNTIMES[target.runtime].generator and not (outputs or fix_shapes)
+    if is_whole and (generator := find_generator(loaded, dynamic)):
+        sources = list_input_files(loaded, calibration, input)
+        _refuse_overwriting(loaded, file, sources)
+        from layerscope._optimizer.generative.run import optimize_generator
+
+        with suppress(CacheExportError):  # then a single pass is optimised
+            report = optimize_generator(generator, file, flags, target, schedule, sources)
+            return Report(**vars(report))
+    loaded, found = samples.attach_data(loaded, first.data) if first else (loaded, None)
     dataset, ranges = (found, None) if flags.data else (None, found)
     if dataset and calibration and not is_same_data(data, calibration):
         ranges = samples.open_dataset(loaded, calibration)

@@ -22,7 +22,7 @@ from layerscope._measure.token_agreement import TokenEvaluator
 from layerscope._onnx.decoder_files import encoder_path
 from layerscope._onnx.file import onnx_files
 from layerscope._readers.generative import Generator, as_generator
-from layerscope._readers.generative.files import DecoderFiles
+from layerscope._readers.generative.files import DecoderFiles, find_decoder_files
 from layerscope._records import Check, ReportData, Run
 from layerscope._request import Dataset, Feeds, Loaded, Source, Target
 from layerscope._request.data import DataOptions
@@ -39,14 +39,15 @@ _FREE = (
 def find_generator(loaded: Loaded, dynamic: bool) -> Generator | None:
     """Return the model as a generator, unless it is none or the user asked for a single pass.
 
-    Input shapes ask for one, unless they are to be `dynamic`.
+    Input shapes ask for one, unless they are to be `dynamic`. So does naming an encoder's file.
     """
     source = loaded.source
     is_sized = bool(source.inputs or source.args or source.kwargs)
     if loaded.format == "torch":
         wanted = bool((source.arg or {}).get("use_cache", dynamic or not is_sized))
     else:
-        wanted = loaded.format == "onnx" and not is_sized
+        files = find_decoder_files(loaded.path) if loaded.path else None
+        wanted = files is not None and files.decoder == loaded.path and not is_sized
     with suppress(LayerscopeError):
         return as_generator(loaded) if wanted else None
     return None

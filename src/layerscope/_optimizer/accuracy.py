@@ -5,7 +5,7 @@ The search sees one part of the samples. Every reported figure comes from the ot
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from layerscope._optimizer.timing import Timer
 from layerscope._records import Accuracy, Check
 from layerscope._request import Dataset
 from layerscope._request.data.options import DEFAULT_MAX_DROP, DataOptions
+from layerscope._sessions.job import Job
 
 _SEARCH_SAMPLES = (100, 1000)
 """The least and the most that one step of the search may use, if there are that many."""
@@ -32,15 +33,37 @@ class SearchDrop(NamedTuple):
     standard_error: float
 
 
+class Scoring(Protocol):
+    """What the meter needs of an `Evaluator`."""
+
+    @property
+    def notes(self) -> tuple[str, ...]: ...
+
+    @property
+    def warnings(self) -> tuple[str, ...]: ...
+
+    def score(self, job: Job, part: Dataset) -> Scores: ...
+
+    def score_reference(self, part: Dataset) -> Scores: ...
+
+
 class AccuracyMeter:
     """Scores candidates on the target. Until `split` is called, all the samples are held out."""
 
     def __init__(
-        self, dataset: Dataset, options: DataOptions, original: CandidateFile, timer: Timer
+        self,
+        dataset: Dataset,
+        options: DataOptions,
+        original: CandidateFile,
+        timer: Timer,
+        evaluator: Scoring | None = None,
     ) -> None:
         self.max_drop = DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop
+        self.has_limit = self.max_drop < 1
         self._dataset, self._original, self._timer = dataset, original, timer
-        self._evaluator = Evaluator(dataset, options, timer.job(original), timer.schedule.timeout)
+        self._evaluator: Scoring = evaluator or Evaluator(
+            dataset, options, timer.job(original), timer.schedule.timeout
+        )
         self.search_part, self._held_out = dataset.take(0), dataset
         self._scores: dict[Path, Scores] = {}
         self._drops: dict[Path, SearchDrop] = {}
@@ -78,7 +101,7 @@ class AccuracyMeter:
         total, used, held = (p.count() for p in (self._dataset, self.search_part, self._held_out))
         if used:
             yield (
-                f"Of the {total:,} samples, {used:,} were used to choose the int8 layers. The "
+                f"Of the {total:,} samples, {used:,} were used to choose the layers. The "
                 f"accuracy is measured on {held:,} others."
             )
         elif held < total:
@@ -90,7 +113,7 @@ class AccuracyMeter:
             if any(2 * drop.standard_error > self.max_drop for drop in self._drops.values()):
                 yield (
                     f"The search's {self.search_part.count():,} samples are too few for a limit of "
-                    f"{100 * self.max_drop:g}%. With more samples it may find an int8 mix."
+                    f"{100 * self.max_drop:g}%. With more samples it may find a mix of precisions."
                 )
             return
         drop = measure_drop(self._scores[self._original.path], self._scores[winner.path])
@@ -117,6 +140,6 @@ class AccuracyMeter:
 def require_samples_to_split(dataset: Dataset) -> None:
     if dataset.count() < 2:
         raise LayerscopeError(
-            f"{dataset.name} has one sample, but --int8 needs some to choose the layers and others "
-            "to measure accuracy. Give a few hundred, or give it as --calibration."
+            f"{dataset.name} has one sample, but the search needs some to choose the layers and "
+            "others to measure accuracy. Give a few hundred, or give it as --calibration."
         )

@@ -69,6 +69,8 @@ class OptimizeOptions:
         required += [Rewrite(name, forced=True) for name in REWRITES if name in names]
         required += [Float16()] if fp16 else [Quantize()] if Quantize.name in names else []
         required += [Int4()] * int4
+        if int4 and data and data.max_drop is None:  # the usual 1% would leave no layer in 4 bits
+            data = DataOptions(data.data, data.metric, 1.0, data.classes)
         return cls(
             engines=tuple(engine for engine in engines if engine.is_installed()),
             missing_engines=tuple(engine for engine in engines if not engine.is_installed()),
@@ -83,6 +85,12 @@ class OptimizeOptions:
             time_limit=time_limit,
             runtime_ops=runtime_ops or any(REWRITES[n].runtime_ops for n in names if n in REWRITES),
         )
+
+    @property
+    def searches_layers(self) -> bool:
+        """Whether the precision of each layer is chosen by the accuracy on some samples."""
+        has_limit = self.data is not None and (self.data.max_drop or 0) < 1
+        return self.int8 or (Int4() in self.required and has_limit)
 
     @property
     def rewrites(self) -> list[Rewrite]:

@@ -11,7 +11,7 @@ from layerscope._convert.to_onnx import as_onnx
 from layerscope._measure.output_checks import check_outputs, reference_outputs
 from layerscope._measure.side_by_side import PROCESSES
 from layerscope._onnx.file import onnx_bytes
-from layerscope._optimizer.accuracy import AccuracyMeter, require_samples_to_split
+from layerscope._optimizer.accuracy import AccuracyMeter, Scoring, require_samples_to_split
 from layerscope._optimizer.candidates import CandidateStore
 from layerscope._optimizer.deadline import Deadline
 from layerscope._optimizer.int4.search import find_best_int4
@@ -37,10 +37,11 @@ def optimize_model(
     data: Dataset | None = None,
     calibration: Dataset | None = None,
     max_passes: int = PROCESSES,
+    evaluator: Scoring | None = None,
 ) -> ReportData:
     """Write the best candidate to `output`. None is timed in more than `max_passes` processes."""
     deadline = Deadline(options.time_limit)
-    if data and options.int8:
+    if data and options.searches_layers:
         require_samples_to_split(data)
     with scratch_folder() as folder:
         model = as_onnx(loaded, folder)
@@ -55,7 +56,7 @@ def optimize_model(
             timer = Timer(store, target, schedule, max_passes)
             meter = None
             if data and options.data:
-                meter = AccuracyMeter(data, options.data, store.original, timer)
+                meter = AccuracyMeter(data, options.data, store.original, timer, evaluator)
             result = _search(store, options, timer, meter, calibration)
         if (run := timer.run(result.winner)) and run.error:
             raise RunError(f"Can't time {loaded.name} on {target.runtime}: {run.error}")
@@ -65,12 +66,16 @@ def optimize_model(
             report = _add_export_check(report, loaded, store)
         warnings = [*model.warnings, *report.warnings, *timer.conversion_warnings(result.winner)]
         result.winner.copy_to(output)
-    if loaded.random_weights:
-        warnings[:0] = [
-            f"{loaded.name} was built with random weights, unless its own code loads some, so the "
-            "result is only good for timing. Give --checkpoint FILE or --pretrained."
-        ]
+    warnings[:0] = describe_random_weights(loaded)
     return replace(report, output=str(output), warnings=tuple(warnings))
+
+
+def describe_random_weights(loaded: Loaded) -> list[str]:
+    warning = (
+        f"{loaded.name} was built with random weights, unless its own code loads some, so the "
+        "result is only good for timing. Give --checkpoint FILE or --pretrained."
+    )
+    return [warning] if loaded.random_weights else []
 
 
 def _search(
@@ -85,7 +90,7 @@ def _search(
     if timer.failed(best):
         return Result(best)
     if meter:
-        meter.split(search=options.int8)
+        meter.split(search=options.searches_layers)
     if options.int8:
         return find_best_int8(store, best, options, timer, meter, calibration)
     if Int4() in options.required:

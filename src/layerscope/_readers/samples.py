@@ -28,9 +28,13 @@ def load(source: Source, *, run: bool) -> Loaded:
 
 def load_with_data(source: Source, options: DataOptions | None) -> tuple[Loaded, Dataset | None]:
     """Load a model and its data. The first sample is its input, unless --input says otherwise."""
-    if options is None:
-        return load(source, run=True), None
-    return attach_data(load(replace(source, sample={}), run=True), options.data)
+    loaded = load_for_data(source, options)
+    return attach_data(loaded, options.data) if options else (loaded, None)
+
+
+def load_for_data(source: Source, options: DataOptions | None) -> Loaded:
+    """Load a model to be run. If there is data, its inputs may wait for `attach_data`."""
+    return load(replace(source, sample={}) if options else source, run=True)
 
 
 def attach_data(loaded: Loaded, data: Data | Dataset) -> tuple[Loaded, Dataset]:
@@ -109,7 +113,7 @@ def _is_pytorch(loaded: Loaded) -> bool:
 
 def _describe_inputs(loaded: Loaded) -> "InputLayout":
     from layerscope._request.binding import bind_inputs, make_file_feeds
-    from layerscope._request.data.layout import InputLayout, Presets
+    from layerscope._request.data.layout import InputLayout
 
     source = loaded.source
     if _is_pytorch(loaded):
@@ -130,8 +134,11 @@ def _describe_inputs(loaded: Loaded) -> "InputLayout":
     if loaded.format != "onnx":
         return InputLayout(binding)
     from layerscope._readers.onnx import read_class_names
+    from layerscope._readers.onnx.presets import find_presets
 
-    return InputLayout(binding, presets=Presets(class_names=read_class_names(loaded)))
+    assert loaded.path
+    presets = find_presets(loaded.path)._replace(class_names=read_class_names(loaded))
+    return InputLayout(binding, presets=presets)
 
 
 def _as_given(port: Port, spec: InputSpec | None) -> Port:

@@ -73,6 +73,8 @@ def check_drop(subject: str, original: Scores, changed: Scores, max_drop: float)
     passed = drop.value <= max_drop + 1e-12
     figure = describe_accuracy(changed.accuracy())
     before = f", against {format_share(original.mean)} before" * (changed.against == "labels")
+    if max_drop >= 1:  # which is no limit
+        return Check("accuracy", subject, True, f"{figure}{before}. --max-drop sets a limit")
     message = (
         f"{figure}{before}. The drop of {_points(drop.value)} points is "
         f"{'within' if passed else 'over'} the limit of {100 * max_drop:g}"

@@ -18,7 +18,7 @@ from layerscope._onnx.quantization.writer import LayerWriter, replace_result
 from layerscope._request import Array
 from layerscope._request.dataset import Feeds
 
-_CHOICE = "layerscope_int8_layer"
+CHOICE = "layerscope_int8_layer"
 _MIN_BOXES = 64
 
 
@@ -28,23 +28,23 @@ def measure_sensitivity(
     """Return each layer's relative output error. This changes `model`."""
     writer = LayerWriter(model, plan, calibration)
     layers = [match for match in writer.matches if match.operator.name in plan.layers]
-    choice = ir.val(_CHOICE, ir.DataType.INT64, [])
+    choice = ir.val(CHOICE, ir.DataType.INT64, [])
     model.graph.inputs.append(choice)
     for index, match in enumerate(layers):
-        _add_switch(match, writer.write(match, share=False), choice, index)
+        add_switch(match, writer.write(match, share=False), choice, index)
     cleanup.prune(model)
     session = open_local_session(model, folder / "sensitivity.onnx")
     squares = np.zeros(len(layers))
     for feeds in samples:
-        expected = session.run(None, {**feeds, _CHOICE: np.array(-1, np.int64)})
+        expected = session.run(None, {**feeds, CHOICE: np.array(-1, np.int64)})
         for index in range(len(layers)):
-            actual = session.run(None, {**feeds, _CHOICE: np.array(index, np.int64)})
-            squares[index] += max(map(_squared_error, expected, actual))
+            actual = session.run(None, {**feeds, CHOICE: np.array(index, np.int64)})
+            squares[index] += max(map(squared_error, expected, actual))
     errors = np.sqrt(squares / len(samples))
     return {match.operator.name: float(error) for match, error in zip(layers, errors, strict=True)}
 
 
-def _add_switch(match: Match, int8_nodes: list[ir.Node], choice: ir.Value, index: int) -> None:
+def add_switch(match: Match, int8_nodes: list[ir.Node], choice: ir.Value, index: int) -> None:
     originals = dict.fromkeys((match.node, match.result.producer() or match.node))
     float_nodes: list[ir.Node] = []
     for node in originals:
@@ -62,7 +62,7 @@ def _add_switch(match: Match, int8_nodes: list[ir.Node], choice: ir.Value, index
     replace_result(match, [number, test, ir.node("If", test.outputs, branches)])
 
 
-def _squared_error(expected: object, actual: object) -> float:
+def squared_error(expected: object, actual: object) -> float:
     """Return the relative squared error of one output, at most 1.
 
     Channels that hold probabilities are also judged by themselves, or a detector's coordinates

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from layerscope._base.errors import LayerscopeError, describe, require
-from layerscope._base.silence import silence
+from layerscope._base.errors import require
+from layerscope._readers.processors import load_processor
 from layerscope._readers.pytorch import calls, hub
 from layerscope._readers.pytorch.calls import ModelCall
 from layerscope._request import Feeds, Loaded
@@ -89,21 +89,7 @@ def _hf_presets(module: Any, trust: bool) -> Presets:
     names = [str(labels[number]) for number in sorted(labels)]
     is_named = names != [f"LABEL_{number}" for number in range(len(names))]
     location = str(config.name_or_path)
-    processor = partial(_load_processor, location, module.main_input_name, trust)
+    processor = partial(load_processor, location, module.main_input_name, trust)
     return Presets(
         None, location or None, names if is_named else (), processor if location else None
     )
-
-
-def _load_processor(location: str, main_input: str, trust: bool) -> Any:
-    library = require("transformers", "hf")
-    is_sound = main_input in ("input_values", "input_features")
-    try:
-        with silence():
-            kind = library.AutoFeatureExtractor if is_sound else library.AutoImageProcessor
-            return kind.from_pretrained(location, trust_remote_code=trust)
-    except Exception as error:  # transformers raises errors of many types
-        raise LayerscopeError(
-            f"Can't load the preprocessing of hf:{location} ({describe(error, 160)}). Give "
-            "--preprocess for images, or prepare the arrays yourself."
-        ) from error

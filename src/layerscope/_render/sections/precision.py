@@ -16,6 +16,9 @@ _REASONS: Mapping[FloatReason | None, str] = {
 
 
 def precision_tables(report: ReportData) -> Iterator[Table]:
+    if report.output_precision == "int4":
+        yield from _int4_tables(report)
+        return
     layers, order = report.layer_precisions, list(_REASONS)
     floats = [layer for layer in layers if layer.reason in _REASONS]
     floats.sort(key=lambda layer: (order.index(layer.reason), -(layer.error or 0)))
@@ -36,6 +39,27 @@ def precision_tables(report: ReportData) -> Iterator[Table]:
         yield Table.of(title, columns, floats[:MAX_ROWS], caption)
 
 
+def _int4_tables(report: ReportData) -> Iterator[Table]:
+    layers = report.layer_precisions
+    wider = sorted(
+        (layer for layer in layers if layer.reason),
+        key=lambda layer: (layer.reason != "requested", -(layer.error or 0)),
+    )
+    reasons = {**_REASONS, "accuracy": "fewer bits would cost too much accuracy"}
+    columns: list[Column[LayerPrecision]] = [
+        Column("Layer", lambda layer: layer.path, number=False),
+        Column("Weights", lambda layer: layer.precision, number=False),
+        Column("Why", lambda layer: reasons[layer.reason], number=False),
+        Column("Error", lambda layer: optional(units.percent, layer.error)),
+    ]
+    caption = "Error is how much the output changes with only this layer in 4 bits."
+    if len(wider) > MAX_ROWS:
+        caption += f" These are the first {MAX_ROWS}; the JSON has all."
+    if wider:
+        title = f"Layers with more than 4 bits: {len(wider)} of {len(layers)}"
+        yield Table.of(title, columns, wider[:MAX_ROWS], caption)
+
+
 def describe_output(report: ReportData) -> str:
     """Such as "Wrote model.onnx in int8 (12 of 38 layers; the others are float32)"."""
     text = f"Wrote {report.output}"
@@ -43,8 +67,9 @@ def describe_output(report: ReportData) -> str:
         text += f" in {report.output_precision}"
     layers = report.layer_precisions
     quantized = sum(layer.reason is None for layer in layers)
-    if 0 < quantized < len(layers):
-        text += f" ({quantized} of {len(layers)} layers; the others are float32)"
+    others = " or ".join(sorted({layer.precision for layer in layers if layer.reason}))
+    if others and (quantized or report.output_precision == "int4"):
+        text += f" ({quantized} of {len(layers)} layers; the others are {others})"
     return text
 
 

@@ -80,7 +80,7 @@ class _ProcessorEncoder:
     """Prepares images or sound with a Hugging Face model's own processor."""
 
     def __init__(self, load: Callable[[], Any], layout: InputLayout) -> None:
-        self._processor, self._names = load(), layout.parameters
+        self._processor, self._names = load(), {*layout.parameters, *layout.ports}
 
     def describe(self) -> str:
         return f"The samples were prepared by the model's own {type(self._processor).__name__}."

@@ -54,6 +54,7 @@ class TextEncoder:
             )
         port = layout.find_port("text", lambda dims: len(dims) == 2)
         ports = [p for p in layout.open_ports if len(layout.dims(p)) == 2] or [port]
+        ports = [p for p in ports if p.name != "position_ids"] or ports  # the layout counts those
         tokens = next((p for p in ports if _field_for(p.name) == "ids"), port)
         optional = [n for n in ("attention_mask", "token_type_ids") if n in layout.parameters]
         names = [p.name for p in ports if _field_for(p.name) != "ids"] + optional

@@ -1,0 +1,1 @@
+"""Optimises a model that generates: its decoder by one decoding step, and any encoder."""
