@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import layerscope  # noqa: F401  (switches telemetry off before any test imports a runtime)
 
 sys.modules["openvino_telemetry"] = None
+os.environ.pop("COLUMNS", None)  # the width of the terminal must not change what tests read
 # A shell starts a background job with Ctrl-C ignored, which child processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

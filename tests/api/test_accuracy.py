@@ -44,13 +44,14 @@ def test_the_filler_of_a_fixed_batch_is_not_counted(tmp_path):
 def test_a_module_takes_its_input_from_a_shuffled_data_loader():
     torch = pytest.importorskip("torch")
     rows = torch.randn(21, 6, generator=torch.Generator().manual_seed(0))
-    module, labels = torch.nn.Linear(6, 3), torch.arange(21) % 3
+    module = torch.nn.Linear(6, 3)
+    labels = (module(rows).argmax(1) + (torch.arange(21) < 3)) % 3  # three of them are wrong
     loader = torch.utils.data.DataLoader(list(zip(rows, labels, strict=True)), 4, shuffle=True)
-    expected = (module(rows).argmax(1) == labels).float().mean().item()
     report = layerscope.bench(module, data=loader, **QUICK)
-    assert report.runs[0].accuracy.value == pytest.approx(expected) and report.totals.macs == 18
+    assert report.runs[0].accuracy.value == pytest.approx(18 / 21) and report.totals.macs == 18
     unlabelled = torch.utils.data.DataLoader(rows, 4, shuffle=True)
-    assert layerscope.bench(module, data=unlabelled, **QUICK).runs[0].accuracy.value == 1
+    runs = layerscope.bench(module, data=unlabelled, runtime="torch,onnxruntime", **QUICK).runs
+    assert [run.accuracy.value for run in runs] == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -123,9 +123,11 @@ def write_trace(flags, model, runs):
     import shutil
 
     shutil.copy(model, flags["-u"])
+    with open(model, "rb") as file:
+        first = re.search(rb"__n\d+__", file.read())[0].decode()
     events = []
     for start in range(0, 1000 * runs, 1000):
-        node = {"cat": "Node", "name": "__n0___kernel_time", "args": {"op_name": "Conv"}}
+        node = {"cat": "Node", "name": f"{first}_kernel_time", "args": {"op_name": "Conv"}}
         events += [
             {**node, "ts": start + 1, "dur": 700},
             {"name": "model_run", "ts": start, "dur": 900},

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(build_app()).commands
 NEEDS_MORE = re.compile(
-    r"--(device|provider|python|runner|scheduler|checkpoint|model|fix-shapes)\b|hf:|paddle|executorch|ncnn"
+    r"--(device|provider|preprocess|python|runner|scheduler|checkpoint|model|fix-shapes)\b|hf:|paddle|executorch|ncnn"
     r"|^(doctor|build-runner|demo)|^(bench|compare|optimize).*torchvision:|\s-$"
 )
 SAMPLES = {"model.onnx", "model.opt.onnx", "net.py", "perf.log", "samples.npy", "report.json"}

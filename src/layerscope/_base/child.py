@@ -178,6 +178,11 @@ class Child:
             channel.close(grace_s=0)
 
 
+def is_child() -> bool:
+    """Whether this process is the child of a `Child`."""
+    return getattr(sys.modules["__main__"].__spec__, "name", None) == __name__
+
+
 class _Calls:
     """The child's side of `Child`."""
 

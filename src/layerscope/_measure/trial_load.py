@@ -4,7 +4,7 @@ from contextlib import closing, suppress
 
 from layerscope import _readers
 from layerscope._base import progress
-from layerscope._base.child import Child, WorkerError
+from layerscope._base.child import Child, WorkerError, is_child
 from layerscope._base.errors import RunError
 from layerscope._request import Source
 from layerscope._request.target import DEFAULT_TIMEOUT_S
@@ -12,7 +12,7 @@ from layerscope._request.target import DEFAULT_TIMEOUT_S
 
 def try_load_in_subprocess(source: Source, timeout: float | None) -> None:
     """Raise RunError on a crash or a time-out. The caller meets any exception by itself."""
-    if not _readers.is_code(source.model) or source.args or source.kwargs:
+    if not _readers.is_code(source.model) or source.args or source.kwargs or is_child():
         return
     progress.step(f"Trying {source.model}")
     try:

@@ -134,7 +134,12 @@ class Dataset:
 
 
 def adapt_feeds(feeds: Feeds, timed: Feeds) -> dict[str, Array]:
-    """Give the feeds the names and types of a job's `timed` ones. Converters change them."""
+    """Give the feeds the names and types of a job's `timed` ones. Converters change them.
+
+    A module in memory has no such feeds, and takes these as they are.
+    """
+    if not timed:
+        return dict(feeds)
     if not timed.keys() <= feeds.keys():
         if len(feeds) != len(timed):
             raise LayerscopeError(
