@@ -92,3 +92,11 @@ def test_sound_becomes_one_channel_with_its_rate(tmp_path):
     (tmp_path / "b.wav").write_bytes(b"RIFF")
     with pytest.raises(LayerscopeError, match=r"Can't read the sound .*b\.wav"):
         read(net, tmp_path)
+
+
+def test_a_model_with_only_a_vocabulary_gets_its_tokenizer_from_transformers(tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ngood\n##ness\n")
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    (tmp_path / "a.txt").write_text("Goodness\n")
+    assert tokens(read(TEXT, tmp_path / "a.txt", tokenizer=tmp_path)) == [[2, 5, 6, 3]]

@@ -1,6 +1,6 @@
 """Turns text into a model's inputs."""
 
-import os
+import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,24 @@ _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
 
 
 def load_tokenizer(name: PathLike) -> Any:
-    """Open a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub."""
+    """Open a tokenizer.json, a model's folder, or a name on the Hugging Face hub.
+
+    Older models have only a vocabulary, from which transformers builds the tokenizer.
+    """
     tokenizer = require("tokenizers", "text").Tokenizer
     path = Path(name).expanduser()
-    path = path / "tokenizer.json" if path.is_dir() else path
-    is_file = path.exists() or path.suffix == ".json"
-    file = str(check_input_file(path, "tokenizer")) if is_file else None
+    file = path / "tokenizer.json" if (path / "tokenizer.json").exists() else path
+    is_file = file.is_file() or file.suffix == ".json"
+    source = str(
+        check_input_file(file, "tokenizer") if is_file else path if path.is_dir() else name
+    )
     try:
-        return tokenizer.from_file(file) if file else tokenizer.from_pretrained(os.fspath(name))
+        if is_file:
+            return tokenizer.from_file(source)
+        if not importlib.util.find_spec("transformers"):
+            return tokenizer.from_pretrained(source)
+        automatic = require("transformers", "hf").AutoTokenizer
+        return automatic.from_pretrained(source, trust_remote_code=False).backend_tokenizer
     except Exception as error:  # the library raises plain Exception
         raise LayerscopeError(
             f"Can't load the tokenizer {name} ({describe(error, 160)}). Give a tokenizer.json, "
