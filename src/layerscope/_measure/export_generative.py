@@ -96,7 +96,8 @@ def prepare_reference(generator: Generator, folder: Path) -> Job:
     if (module := generator.loaded.module) is not None:
         generator = as_generator(replace(generator.loaded, module=as_float32(module)))
     count = min(DEFAULT_NEW_TOKENS, max((generator.context_length or 2**31) // 2, 1))
-    job = prepare_generator(generator, Target(""), folder).make_job(Lengths(None, count))
+    with progress.details():
+        job = prepare_generator(generator, Target(""), folder).make_job(Lengths(None, count))
     return replace(job, feeds=_vary_prompt(generator, job.feeds))
 
 
@@ -115,16 +116,11 @@ def prepare_files(files: DecoderFiles, like: Job, target: Target, folder: Path) 
     from layerscope._readers.generative.onnx import OnnxGenerator
 
     assert like.generation
-    generator = OnnxGenerator(
-        _readers.load(Source(files.encoder or files.decoder), run=True), files
-    )
-    if not generator.reads_text:  # the size of a sound or an image may be free
-        given = {name: a for name, a in like.feeds.items() if not name.startswith("decoder_")}
-        loaded = _readers.load(Source.of(files.encoder, given, {}), run=True)
-        generator = OnnxGenerator(loaded, files)
-    lengths = Lengths(None, like.generation.new_tokens)
-    job = prepare_generator(generator, target, folder).make_job(lengths)
-    return replace(job, feeds=like.feeds)
+    given = {name: a for name, a in like.feeds.items() if not name.startswith("decoder_")}
+    with progress.details():
+        loaded = _readers.load(Source.of(files.encoder or files.decoder, given, {}), run=True)
+        prepared = prepare_generator(OnnxGenerator(loaded, files), target, folder)
+    return replace(prepared.make_job(Lengths(None, like.generation.new_tokens)), feeds=like.feeds)
 
 
 def check_tokens(subject: str, reference: Job, job: Job, precision: str | None) -> list[Check]:

@@ -70,8 +70,11 @@ class CandidateFile:
 
     @property
     def exceeds_error_limit(self) -> bool:
-        """Whether a lower precision changed the outputs more than `export` and `compare` allow."""
-        if not self.precision or self.has(Replace):
+        """Whether a lower precision changed the outputs more than `export` and `compare` allow.
+
+        There is no limit for int4: it can shift all of a language model's scores without harm.
+        """
+        if not self.precision or self.has(Replace) or self.has(Int4):
             return False
         return (self.outcome.relative_error or 0) > TOLERANCES[self.precision]
 

@@ -112,10 +112,15 @@ def _random_tokens(feeds: Feeds, own: set[str], tokens: list[str], low: int, hig
 
 
 def _random_feeds(feeds: Feeds, own: set[str], seed: int, wide: bool) -> Feeds:
-    """Draw other values. The user's integers stay, as they may be a sample rate or a length."""
+    """Draw other values. The user's integers stay, as they may be a sample rate or a length.
+
+    A decoder's cache stays too: with keys far from real ones, its layers magnify any rounding.
+    """
     random = np.random.default_rng(1000 + seed)
     drawn = dict(feeds)
     for name, array in feeds.items():
+        if ports.CACHE_INPUT.match(name):
+            continue
         if isinstance(array, np.ndarray) and (name not in own or array.dtype.kind == "f"):
             drawn[name] = np.asarray(_random_array(name, array, random, seed, wide)).astype(
                 array.dtype

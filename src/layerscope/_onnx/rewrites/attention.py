@@ -72,12 +72,9 @@ def _fits(found: Attention, query: _Heads, key: _Heads, value: _Heads) -> bool:
     if is_broadcast or not all(map(may_be_equal, batches, batches[1:])):
         return False
     heads, shared = int(query.sizes[1]), int(key.sizes[1])
-    masks = [e.dims(mask) for mask in found.masks]
     if heads % shared or value.sizes[1] != shared:
         return False
-    if any(sizes is None or len(sizes) > 4 for sizes in masks):
-        return False
-    for sizes in ((1,) * (4 - len(sizes)) + sizes for sizes in masks if sizes):
+    for sizes in ((1,) * (4 - len(sizes)) + sizes for sizes in map(dims, found.masks)):
         if heads != shared and isinstance(sizes[1], int) and sizes[1] != 1:
             return False
         pairs = zip(sizes, query.sizes[:3], strict=False)
@@ -119,7 +116,7 @@ def _make_bias(editor: Editor, found: Attention, query: _Heads, key: _Heads) -> 
     group = int(query.sizes[1]) // int(key.sizes[1])
     made: dict[object, ir.Value] = found.masks[-1].meta.setdefault("biases", {})
     name = (found.masks, query.sizes[2], group, found.zeroes_nan)
-    if name not in made or dims(found.masks[-1])[-1:] in ((), (1,)):
+    if name not in made or dims(found.masks[-1])[-1:] == (1,):
         mask = reduce(partial(editor.op, "Add"), found.masks)
         if found.zeroes_nan:
             mask = editor.op("Max", mask, editor.constant(np.array(_MASKED, np.float32)))

@@ -77,11 +77,11 @@ def dims(value: ir.Value) -> Dims:
 
 
 def _keeps_shape(reshape: ir.Node, query: Operand) -> bool:
-    """Whether a Reshape of the result gives it the batch, length and head size that it has."""
-    before, after = (dims(v) if v else () for v in (reshape.inputs[0], reshape.outputs[0]))
-    if not len(before) == len(after) == len(dims(query.value)) == 4:
+    """Whether a Reshape of the result leaves it the batch, heads and length of the query."""
+    before, after = dims(query.value), dims(reshape.outputs[0])
+    if not len(before) == len(after) == 4:
         return False
-    return (after[0], *after[2:]) == (before[0], dims(query.value)[query.order[2]], before[3])
+    return all(may_be_equal(before[query.order[axis]], after[axis]) for axis in range(3))
 
 
 def _before_nan_guard(value: ir.Value | None) -> ir.Value | None:

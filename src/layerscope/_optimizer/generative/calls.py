@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from layerscope import _readers
+from layerscope._base import progress
 from layerscope._measure.output_checks import open_reference
 from layerscope._measure.token_agreement import TokenEvaluator
 from layerscope._readers.generative.generator import decoder_prompt, extend_tokens
@@ -24,7 +25,8 @@ class DecoderCalls:
     """
 
     def __init__(self, generator: OnnxGenerator, feeds: Feeds, context: int, folder: Path) -> None:
-        self._phases = generator.load_phases(feeds, context)
+        with progress.details():
+            self._phases = generator.load_phases(feeds, context)
         self._feeds, self._context, self._folder = feeds, context, folder
 
     @property

@@ -59,6 +59,8 @@ class Stack:
         layout = self._layout
         needed = [port.name for port in layout.open_ports]
         named = {n: a for n, a in arrays.items() if n in layout.ports or n in layout.parameters}
+        if any(map(CACHE_INPUT.match, needed)):  # a decoder's samples are not padded
+            needed = [name for name in needed if name != "attention_mask"]
         if named and all(name in named or _is_optional(name) for name in needed):
             return named
         if arrays and (len(arrays) == 1 or all(map(is_unnamed, arrays))):

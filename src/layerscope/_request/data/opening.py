@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from layerscope._base.errors import LayerscopeError
+from layerscope._request.binding import CACHE_INPUT
 from layerscope._request.data.audio import AudioEncoder, read_sound
 from layerscope._request.data.files import list_path
 from layerscope._request.data.images import ImageEncoder, read_image
@@ -132,7 +133,8 @@ class _Reader:
             yield self._encoder.describe()
         given = self._to_arrays(first)
         open_ports = self._layout.open_ports if self._layout.fills_others else []
-        if filled := [port.name for port in open_ports if port.name not in given]:
+        filled = [port.name for port in open_ports if port.name not in given]
+        if filled and not any(map(CACHE_INPUT.match, filled)):  # a decoder starts empty anyway
             more = f" and {len(filled) - 3} more" if len(filled) > 3 else ""
             yield (
                 f"The data has no values for {', '.join(filled[:3])}{more}, so neutral ones were "
