@@ -66,6 +66,7 @@ class AccuracyMeter:
         )
         self.search_part, self._held_out = dataset.take(0), dataset
         self._scores: dict[Path, Scores] = {}
+        self._taken = 0
         self._drops: dict[Path, SearchDrop] = {}
 
     def split(self, search: bool) -> None:
@@ -74,6 +75,12 @@ class AccuracyMeter:
         size = min(max(int(_SEARCH_US / self._timer.latency(self._original)), least), most)
         sizes = (min(total // 2, size) if search else 0, 2 * size)
         self.search_part, self._held_out, _ = self._dataset.split(*sizes)
+
+    def take_from_search(self, count: int) -> Dataset:
+        """Return some of the search's samples, which the search then does not score."""
+        taken, self.search_part = self.search_part.split(count)
+        self._taken += count
+        return taken
 
     def search_drop(self, candidate: CandidateFile) -> SearchDrop:
         if candidate.path not in self._drops:
@@ -99,9 +106,9 @@ class AccuracyMeter:
     def notes(self) -> Iterator[str]:
         yield from self._evaluator.notes
         total, used, held = (p.count() for p in (self._dataset, self.search_part, self._held_out))
-        if used:
+        if used := used + self._taken:
             yield (
-                f"Of the {total:,} samples, {used:,} were used to choose the layers. The "
+                f"Of the {total:,} samples, {used:,} were used to quantise the model. The "
                 f"accuracy is measured on {held:,} others."
             )
         elif held < total:
@@ -140,6 +147,6 @@ class AccuracyMeter:
 def require_samples_to_split(dataset: Dataset) -> None:
     if dataset.count() < 2:
         raise LayerscopeError(
-            f"{dataset.name} has one sample, but the search needs some to choose the layers and "
+            f"{dataset.name} has one sample, but quantising needs some of them, and "
             "others to measure accuracy. Give a few hundred, or give it as --calibration."
         )

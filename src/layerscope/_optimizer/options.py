@@ -53,10 +53,10 @@ class OptimizeOptions:
         engines = select_engines(parse_list(only), runtime_ops)
         names = tuple(map(_check_step_name, parse_list(apply)))
         int8, fp16 = int8 or Quantize.name in names, fp16 or Float16.name in names
-        check_precision_flags(int8, fp16, calibration)
         if int4 and (int8 or fp16):
             other = "--int8" if int8 else "--fp16"
             raise LayerscopeError(f"--int4 and {other} exclude each other. Choose one.")
+        check_precision_flags(int8 or int4, fp16, calibration)
         if keep_float and not (int8 or int4):
             raise LayerscopeError(
                 "--keep-float is for --int8 or --int4. Add one of those or leave this out."
@@ -87,10 +87,9 @@ class OptimizeOptions:
         )
 
     @property
-    def searches_layers(self) -> bool:
-        """Whether the precision of each layer is chosen by the accuracy on some samples."""
-        has_limit = self.data is not None and (self.data.max_drop or 0) < 1
-        return self.int8 or (Int4() in self.required and has_limit)
+    def quantizes(self) -> bool:
+        """Whether the quantiser needs some of the samples, which then can't measure accuracy."""
+        return self.int8 or Int4() in self.required
 
     @property
     def rewrites(self) -> list[Rewrite]:

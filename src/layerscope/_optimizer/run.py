@@ -41,7 +41,7 @@ def optimize_model(
 ) -> ReportData:
     """Write the best candidate to `output`. None is timed in more than `max_passes` processes."""
     deadline = Deadline(options.time_limit)
-    if data and options.searches_layers:
+    if data and options.quantizes:
         require_samples_to_split(data)
     with scratch_folder() as folder:
         model = as_onnx(loaded, folder)
@@ -90,11 +90,11 @@ def _search(
     if timer.failed(best):
         return Result(best)
     if meter:
-        meter.split(search=options.searches_layers)
+        meter.split(search=options.quantizes)
     if options.int8:
         return find_best_int8(store, best, options, timer, meter, calibration)
     if Int4() in options.required:
-        return find_best_int4(store, best, options, timer, meter)
+        return find_best_int4(store, best, options, timer, meter, calibration)
     if Float16() in options.required:
         return Result(convert_to_float16(store, best, options, timer))
     return Result(best)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from layerscope._onnx import cleanup, float16, precision, rewrites
 from layerscope._onnx.editing import Editor
-from layerscope._onnx.quantization.blocks import quantize_blocks
+from layerscope._onnx.quantization.blocks import Rounded, quantize_blocks
 from layerscope._onnx.quantization.calibration import Calibration
 from layerscope._onnx.quantization.plan import Plan
 from layerscope._onnx.quantization.prepare import prepare_model
@@ -89,12 +89,13 @@ class Int4:
 
     bits: Mapping[str, int] = field(default_factory=dict, compare=False)
     keep_float: Collection[str] = field(default=(), compare=False)
+    rounded: Rounded = field(default_factory=dict, compare=False)
     name: ClassVar[str] = "int4"
     effect: ClassVar[Effect] = "depends"
 
     def apply(self, model: ir.Model, folder: Path) -> ir.Model | None:
         model = prepare_model(model)
-        if not quantize_blocks(model, self.bits, self.keep_float):
+        if not quantize_blocks(model, self.bits, self.keep_float, self.rounded):
             return None
         cleanup.prune(model)  # a head that was tied to the embedding table no longer reads it
         quantize_tables(model, self.keep_float)

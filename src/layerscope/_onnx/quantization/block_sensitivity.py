@@ -1,6 +1,5 @@
 """Measures the output error that each weight adds when it alone has 4 bits."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,17 +15,16 @@ from layerscope._request import Array, Feeds
 
 
 def measure_block_errors(
-    model: ir.Model, samples: Sequence[Feeds], folder: Path
+    model: ir.Model, rounded: blocks.Rounded, samples: Sequence[Feeds], folder: Path
 ) -> dict[tuple[str, ...], float]:
     """Return an error for the layers that share each weight. This changes `model`."""
-    groups: dict[ir.Value | None, list[Match]] = defaultdict(list)
-    for match in blocks.find_block_layers(model).values():
-        groups[match.node.inputs[1]].append(match)
+    groups = blocks.group_by_weight(blocks.find_block_layers(model).values())
     choice = ir.val(CHOICE, ir.DataType.INT64, [])
     model.graph.inputs.append(choice)
-    for index, matches in enumerate(groups.values()):
+    for index, matches in enumerate(groups):
+        packed = blocks.add_packed_weights(model, matches[0], 4, rounded)
         for match in matches:
-            node = blocks.make_block_node(match, blocks.add_packed_weights(model, match, 4), 4)
+            node = blocks.make_block_node(match, packed, 4)
             alone = Match(match.operator, match.node, match.inputs, match.node.outputs[0])
             add_switch(alone, [node], choice, index)
     cleanup.prune(model)
@@ -39,7 +37,7 @@ def measure_block_errors(
         for index in range(len(groups)):
             actual = session.run(names[:1], {**feeds, CHOICE: np.array(index, np.int64)})[0]
             squares[index] += error(expected, actual)
-    layers = (tuple(match.operator.name for match in matches) for matches in groups.values())
+    layers = (tuple(match.operator.name for match in matches) for matches in groups)
     return dict(zip(layers, np.sqrt(squares / len(samples)).tolist(), strict=True))
 
 

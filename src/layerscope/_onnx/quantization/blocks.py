@@ -3,7 +3,9 @@
 The activations stay in float, so no calibration is needed. The model must be prepared first.
 """
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +19,9 @@ BLOCK_SIZE = 32
 _DOMAIN = "com.microsoft"
 _INT8_ARITHMETIC = 4  # an accuracy_level: the kernel rounds each block of activations to 8 bits
 
+Rounded = Mapping[str, Path]
+"""For some layers, a file with 4-bit weights that were rounded better than to the nearest value."""
+
 
 def find_block_layers(model: ir.Model) -> dict[str, Match]:
     """Return the layers that can have such weights, by the names of their nodes."""
@@ -27,27 +32,43 @@ def find_block_layers(model: ir.Model) -> dict[str, Match]:
     }
 
 
-def quantize_blocks(model: ir.Model, bits: Mapping[str, int], keep_float: Collection[str]) -> int:
+def group_by_weight(matches: Iterable[Match]) -> list[list[Match]]:
+    """Group the layers that share a matrix, as the two branches of a merged decoder do."""
+    groups: dict[object, list[Match]] = defaultdict(list)
+    for match in matches:
+        groups[match.node.inputs[1], bool(e.attribute(match.node, "transB"))].append(match)
+    return list(groups.values())
+
+
+def quantize_blocks(
+    model: ir.Model, bits: Mapping[str, int], keep_float: Collection[str], rounded: Rounded
+) -> int:
     """Quantise each layer to its `bits`, or else to 4. Return how many layers were changed."""
-    layers = {n: match for n, match in find_block_layers(model).items() if n not in keep_float}
-    shared: dict[tuple[ir.Value | None, bool, int], list[ir.Value]] = {}
-    for name, match in layers.items():
-        node, width = match.node, bits.get(name, 4)
-        key = (node.inputs[1], bool(e.attribute(node, "transB")), width)
-        if key not in shared:
-            shared[key] = add_packed_weights(model, match, width)
-        replacement = make_block_node(match, shared[key], width)
-        replace_node(node, replacement)
+    layers = [match for name, match in find_block_layers(model).items() if name not in keep_float]
+    for group in group_by_weight(layers):
+        width = bits.get(group[0].operator.name, 4)
+        packed = add_packed_weights(model, group[0], width, rounded)
+        for match in group:
+            _replace_node(match.node, make_block_node(match, packed, width))
     return len(layers)
 
 
-def add_packed_weights(model: ir.Model, match: Match, bits: int) -> list[ir.Value]:
+def weight_matrix(match: Match) -> Array:
+    """Return a layer's weights as (inputs, outputs)."""
+    return np.ascontiguousarray(match.weights()[0, :, :, 0].T)
+
+
+def add_packed_weights(
+    model: ir.Model, match: Match, bits: int, rounded: Rounded
+) -> list[ir.Value]:
     """Add a layer's packed weights, scales and zero points to the main graph."""
     model.opset_imports.setdefault(_DOMAIN, 1)
     weight, values = match.node.inputs[1], []
     assert weight is not None
-    arrays = _pack(match.weights()[0, :, :, 0].T, bits)
-    for part, array in zip(("quantized", "scales", "zero_points"), arrays, strict=True):
+    packed, scales, zero_points = pack_weights(weight_matrix(match), bits)
+    if bits == 4 and match.operator.name in rounded:
+        packed = np.load(rounded[match.operator.name])
+    for part, array in {"quantized": packed, "scales": scales, "zero_points": zero_points}.items():
         name = f"{weight.name}_int{bits}_{part}"
         while name in model.graph.initializers:
             name += "_"
@@ -71,7 +92,7 @@ def make_block_node(match: Match, packed: list[ir.Value], bits: int) -> ir.Node:
     return ir.node("MatMulNBits", [node.inputs[0], *packed, *bias], attributes, domain=_DOMAIN)
 
 
-def replace_node(old: ir.Node, new: ir.Node) -> None:
+def _replace_node(old: ir.Node, new: ir.Node) -> None:
     """Put `new` in the place of `old`, with its name and module path."""
     assert old.graph is not None
     new.name = old.name
@@ -79,11 +100,11 @@ def replace_node(old: ir.Node, new: ir.Node) -> None:
     ir.convenience.replace_nodes_and_values(old.graph, old, [old], [new], old.outputs, new.outputs)
 
 
-def _pack(weights: Array, bits: int) -> tuple[Array, Array, Array]:
+def pack_weights(weights: Array, bits: int) -> tuple[Array, Array, Array]:
     """Quantise a matrix of (inputs, outputs) with ONNX Runtime's block quantiser."""
     from onnxruntime.quantization import matmul_nbits_quantizer as library
 
     config = library.DefaultWeightOnlyQuantConfig(BLOCK_SIZE, is_symmetric=False, bits=bits)
     quantizer = library.DefaultWeightOnlyQuantizer(config)
-    packed, scales, zero_points = quantizer.qbits_block_quant(np.ascontiguousarray(weights))
+    packed, scales, zero_points = quantizer.qbits_block_quant(weights)
     return packed, scales, zero_points

@@ -53,7 +53,9 @@ def calibrate(
     if not wanted:
         return {}
     owners = {branch: node for node in walk_branches(model.graph) for branch in branches_of(node)}
-    taps = {value: _expose(value, owners) for value in dict.fromkeys(value for value, _ in wanted)}
+    taps = {
+        value: expose_value(value, owners) for value in dict.fromkeys(value for value, _ in wanted)
+    }
     session = open_local_session(model, folder / "calibration.onnx")
     seen: dict[tuple[str, int], list[TensorStats]] = defaultdict(list)
     for feeds in samples:
@@ -76,7 +78,7 @@ def open_local_session(model: ir.Model, path: Path) -> "InferenceSession":
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def _expose(value: ir.Value, owners: Mapping[ir.Graph, ir.Node]) -> ir.Value:
+def expose_value(value: ir.Value, owners: Mapping[ir.Graph, ir.Node]) -> ir.Value:
     """Make a value an output of the model. Where its branch is not taken, the output is empty."""
     graph = value.graph
     assert isinstance(graph, ir.Graph)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from layerscope._base import progress, units
 from layerscope._base.errors import RunError
+from layerscope._onnx.quantization.blocks import Rounded
 from layerscope._optimizer.accuracy import AccuracyMeter
 from layerscope._optimizer.candidates import CandidateFile, CandidateStore
 from layerscope._optimizer.int4 import tasks
@@ -17,6 +18,7 @@ from layerscope._optimizer.timing import Timer
 from layerscope._records import LayerPrecision
 from layerscope._request import Dataset, Feeds
 
+_ROUNDING_SAMPLES, _ROUNDING_BYTES = 64, 150 * 10**6
 _RANKING_SAMPLES, _RANKING_TOKENS = 8, 96
 _MAX_BISECTIONS = 4
 _MAX_HELD_OUT_TRIES = 3
@@ -43,10 +45,16 @@ def find_best_int4(
     options: OptimizeOptions,
     timer: Timer,
     meter: AccuracyMeter | None,
+    calibration: Dataset | None,
 ) -> Result:
     """Quantise `base`, even if that is slower. `base` wins only if no mix is within the limit."""
     try:
         search = _Search(store, base, options)
+        if meter and not calibration:  # the search can't score what the rounding was fitted to
+            count = meter.search_part.count() // (2 if meter.has_limit else 1)
+            calibration = meter.take_from_search(min(count, _ROUNDING_SAMPLES))
+        if calibration and calibration.count() and store.deadline.allows_step():
+            search.round_weights(calibration)
         winner = search.choose(meter) if meter and meter.has_limit else search.make(_Mix())
     except RunError as error:
         store.leave_out(Int4(), "failed", str(error))
@@ -64,19 +72,29 @@ def find_best_int4(
 
 
 class _Search:
-    def __init__(self, store: CandidateStore, base: CandidateFile, options: OptimizeOptions):
+    def __init__(
+        self, store: CandidateStore, base: CandidateFile, options: OptimizeOptions
+    ) -> None:
         self._store, self._base = store, base
         self._paths = find_paths(store.load(base))
         self._kept = frozenset(match_layers(options.keep_float, self._paths))
         self._sizes = store.child.call(tasks.count_weights, base.path)
         self._errors: dict[str, float] = {}
+        self._rounded: Rounded = {}
         self.mixes: dict[CandidateFile, _Mix] = {}
         self.notes: list[str] = []
+
+    def round_weights(self, dataset: Dataset) -> None:
+        size = sum(array.nbytes for array in next(iter(dataset)).feeds.values())
+        count = max(min(_ROUNDING_BYTES // size, _ROUNDING_SAMPLES), 1)
+        samples, store = self._store.read_feeds(dataset, count), self._store
+        progress.step(f"Rounding the weights to suit {units.plural(len(samples), 'sample')}")
+        self._rounded = store.child.call(tasks.round_file, self._base.path, samples, store.folder)
 
     def make(self, mix: _Mix) -> CandidateFile | None:
         parts = [(mix.wide, "in 8 bits"), (mix.floats, "in float")]
         words = [f"{units.plural(len(layers), 'layer')} {how}" for layers, how in parts if layers]
-        step = Int4(dict.fromkeys(mix.wide, 8), self._kept | mix.floats)
+        step = Int4(dict.fromkeys(mix.wide, 8), self._kept | mix.floats, self._rounded)
         made = self._store.derive(self._base, [step], ", ".join([step.name, *words]))
         if not (made and made.passed):
             return None
@@ -126,7 +144,7 @@ class _Search:
         progress.step(f"Ranking {units.plural(len(self._sizes), 'layer')} by their error")
         samples = _limit_tokens(self._store.read_feeds(part, _RANKING_SAMPLES))
         errors = self._store.child.call(
-            tasks.rank_weights, self._base.path, samples, self._store.folder
+            tasks.rank_weights, self._base.path, self._rounded, samples, self._store.folder
         )
         self._errors = {name: error for names, error in errors.items() for name in names}
         order = sorted(errors, key=lambda names: -(errors[names] ** 2) / self._sizes[names[0]])
