@@ -73,6 +73,6 @@ def test_accuracy_is_part_of_the_answer():
 
 def test_a_language_model_is_answered_in_tokens():
     assert first_line(reports.generating()) == (
-        "lm on torch generates up to 40 tokens a second. After a prompt of 128 tokens, the first "
-        "token takes 50.0 ms."
+        "lm on torch (prompt 128) generates 40 tokens a second, and its first token takes 50.0 ms. "
+        "The slowest of 2 such rows is torch (prompt 1024), with 25 tokens a second."
     )

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from layerscope._base.errors import LayerscopeError, describe
 from layerscope._base.files import PathLike, check_input_file
@@ -27,6 +27,7 @@ class Chip(NamedTuple):
 
     `align` holds the multiples of input and output channels that a precision computes in.
     `runtime` names the runtime or the vendor's tool that models for the chip are built with.
+    `memory_bytes` lists the sizes of memory with which it is sold.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Chip(NamedTuple):
     aliases: tuple[str, ...] = ()
     measured: bool = False
     runtime: str = ""
+    memory_bytes: tuple[int, ...] = ()
 
 
 def as_precision(dtype: str | None) -> str | None:
@@ -116,6 +118,10 @@ def _is_pair(value: object) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(map(_is_count, value))
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _by_precision(valid: Callable[[object], bool]) -> Callable[[object], bool]:
     return lambda table: (
         isinstance(table, dict)
@@ -128,6 +134,7 @@ _FIELDS: Mapping[str, tuple[Callable[[object], bool], str]] = {
     "unit": (lambda value: value in ("NPU", "GPU", "CPU"), '"NPU", "GPU" or "CPU"'),
     "tops": (_by_precision(_is_rate), "a positive number of TOPS for each precision"),
     "gb_per_s": (_is_rate, "a positive number"),
+    "memory_gb": (lambda value: all(map(_is_rate, _as_list(value))), "a number or a list of them"),
     "align": (_by_precision(_is_pair), "two whole numbers for each precision"),
     "cores": (_is_count, "a whole number"),
     "source": (lambda value: isinstance(value, str), "text"),
@@ -155,4 +162,5 @@ def _parse_chip(name: str, entry: object, file: Path) -> Chip:
         entry.get("cores", 1),
         tuple(entry.get("aliases", ())),
         runtime=entry.get("runtime", ""),
+        memory_bytes=tuple(round(size * 2**30) for size in _as_list(entry.get("memory_gb", []))),
     )

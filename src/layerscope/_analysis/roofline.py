@@ -7,15 +7,22 @@ from typing import NamedTuple
 
 from layerscope._analysis.chips import Chip
 from layerscope._analysis.cost import cost
+from layerscope._analysis.memory_traffic import (
+    distinct,
+    find_cache_inputs,
+    is_integer,
+    read_weights,
+    sum_bytes,
+)
 from layerscope._base import units as units
 from layerscope._records import (
-    CONTRACTIONS,
     DTYPE_BITS,
     Graph,
     Kernel,
     Roofline,
     Run,
     Tensor,
+    main_precision,
     storage_bytes,
 )
 
@@ -28,28 +35,37 @@ _SLOW_ARITHMETIC = frozenset({"activation", "softmax", "pooling", "normalization
 
 
 class Work(NamedTuple):
-    """The work that no schedule can avoid. `tensors` must cross the memory bus."""
+    """The work that no schedule can avoid. `tensors` and `cache` must cross the memory bus.
+
+    A quantised model has its weights in `quantized` instead, and `stored` is their precision.
+    """
 
     macs: int | None = None
     tensors: tuple[Tensor, ...] = ()
+    quantized: tuple[Tensor, ...] = ()
+    stored: str | None = None
+    cache: tuple[Tensor, ...] = ()
 
     def nbytes(self, precision: str | None) -> int:
-        """The bytes of the tensors, with none stored wider than `precision`."""
-        most = DTYPE_BITS.get(precision or "", 64)
-        bits = (
-            min(DTYPE_BITS.get(t.dtype or "", 0), most) * (t.elements or 0) for t in self.tensors
-        )
-        return sum(bits) // 8
+        """The bytes, with no tensor wider than `precision` unless the model itself says so."""
+        is_narrower = DTYPE_BITS.get(precision or "", 64) < DTYPE_BITS.get(self.stored or "", 0)
+        weights = sum_bytes(self.quantized, precision if is_narrower else None)
+        return weights + sum_bytes(self.tensors, precision) + sum_bytes(self.cache)
 
 
 def count_work(graph: Graph) -> Work:
-    """Count MACs, weights, inputs and outputs. Activations may stay on the chip, so don't count."""
-    contractions = [op for op in graph.ops if op.kind in CONTRACTIONS]
-    weights = {
-        t.base or t.name: t for op in contractions for t in op.inputs if t.role != "activation"
-    }
+    """Count MACs, weights, inputs and outputs. Activations may stay on the chip, so don't count.
+
+    A decoding step must read its cache, but can append to it in place.
+    """
+    weights = tuple(distinct(read_weights(graph.ops)))
     macs = sum(found.macs for found in map(cost, graph.ops) if found)
-    return Work(macs, (*weights.values(), *graph.inputs, *graph.outputs))
+    cache = tuple(find_cache_inputs(graph))
+    ports = graph.outputs[:1] if cache else (*graph.inputs, *graph.outputs)
+    stored = main_precision((weight.dtype, prod(weight.shape)) for weight in graph.weights)
+    if "int" in stored and any(map(is_integer, weights)):
+        return Work(macs, ports, weights, stored, cache)
+    return Work(macs, (*weights, *ports), cache=cache)
 
 
 def build_roofline(chip: Chip, precision: str | None, work: Work) -> Roofline:

@@ -13,7 +13,10 @@ NEAR = 5
 FAR = 20
 LARGE_SAVING = 0.5
 """A run is not normal if the layers that the findings name take more than this share."""
-_NO_FAULTS = ("wrong-precision", "slow-outlier", "memory-bound", "int8", "conv1d-2d", "merge-convs")
+_NO_FAULTS = (
+    *("wrong-precision", "slow-outlier", "memory-bound", "int8", "int4", "costly-head"),
+    *("conv1d-2d", "merge-convs"),
+)
 """Their layers are the model's own work, however they are run."""
 
 

@@ -55,7 +55,7 @@ def bench(
     `models` is one model or a list. Each row is one of `report.runs`; a row that fails has its
     `error` set, and the others go on. A converted model gets a check of its outputs. With `data`,
     each run also has its `accuracy`. With `prompt` or `generate`, a run is a greedy generation of
-    tokens, and has its `generation`.
+    tokens, and has its `generation`. A model that reads or makes sound gets a `real_time_factor`.
     """
     schedule = Schedule(warmup, runs, timeout)
     if lengths := parse_lengths(prompt, generate):
@@ -84,5 +84,6 @@ def bench(
         raise LayerscopeError("There is no model to measure. Give at least one.")
     sources = [Source.of(model, input, options) for model in given]
     batches, sizes = parse_counts("--batch", batch), parse_counts("--size", size)
-    table = measure_table(sources, batches, targets, schedule, samples, sizes, lengths)
+    rate = next(iter(parse_counts("--sample-rate", sample_rate)), None)
+    table = measure_table(sources, batches, targets, schedule, samples, sizes, lengths, rate)
     return add_budget_checks(Report(**vars(table)), limits)

@@ -11,12 +11,14 @@ from layerscope._measure.advice import add_findings, parse_chip
 from layerscope._measure.kernels import add_kernels, find_rewrites, recount_profiled_run
 from layerscope._measure.latency import measure
 from layerscope._measure.output_checks import check_conversion
+from layerscope._measure.phases import profile_phases
 from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._readers.samples import load_with_data
 from layerscope._records import View
 from layerscope._render.rows import check_view
 from layerscope._request import ModelOptions, Schedule, Source, Target
 from layerscope._request.data.options import Classes, Data, DataOptions, MetricChoice
+from layerscope._request.lengths import parse_one_length, refuse_with_lengths
 
 
 def profile(
@@ -55,10 +57,13 @@ def profile(
     """Measure each layer's time beside its cost, and the model's latency. Say what to change.
 
     The model is converted where `runtime` is not its own. The latency comes from runs with
-    profiling off. A runtime or device that fails sets `report.runs[0].error`.
+    profiling off. A runtime or device that fails sets `report.runs[0].error`. With `prompt` or
+    `generate`, there is a model and a run for the prefill, for a decoding step and for any encoder.
     """
     view = check_view(View(depth, ops, sort, top, fold), timed=True)
     schedule = Schedule(warmup, runs, timeout)
+    if lengths := parse_one_length(prompt, generate):
+        refuse_with_lengths(data=data, calibration=calibration)
     samples = DataOptions.parse(data, metric, classes=classes)
     limits = parse_budget(budget, timed=True, has_data=samples is not None)
     named = _runtimes.check_name(runtime) if runtime else ""
@@ -78,6 +83,10 @@ def profile(
     peaks = parse_chip(chip, precision)
     source = Source.of(model, input, options)
     try_load_in_subprocess(source, timeout)
+    if lengths:
+        with scratch_folder() as folder:
+            phases = profile_phases(source, lengths, target, schedule, folder, peaks, precision)
+        return add_budget_checks(Report(**{**vars(phases), "view": view}), limits, strict)
     loaded, dataset = load_with_data(source, samples)
     graph = _readers.read(loaded) if _readers.can_read(loaded) else None
     with scratch_folder() as folder:

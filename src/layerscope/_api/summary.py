@@ -9,6 +9,7 @@ from layerscope._api.report import Report
 from layerscope._records import View
 from layerscope._render.rows import check_view
 from layerscope._request import ModelOptions, Source
+from layerscope._request.lengths import parse_one_length, refuse_with_lengths
 
 
 def summary(
@@ -36,17 +37,30 @@ def summary(
     a list or dict of them; pass `args=` and `kwargs=` for any other call. `train` adds the
     backward pass and `weights` lists each weight with its statistics. `strict` and `budget` add
     to `report.checks`. `chip` adds the shortest time that its peak rates allow, and findings.
+    For a model that generates, it also adds `report.fit`, after `prompt` and `generate` tokens.
     `depth`, `ops`, `sort`, `top` and `fold` choose the rows that are printed.
     """
     view = check_view(View(depth, ops, sort, top, fold), timed=False)
     limits = parse_budget(budget, timed=False)
     if chip or precision:  # the rules are slow to import, and most calls need none
         from layerscope._measure.advice import add_findings, parse_chip
+        from layerscope._measure.fit import add_fit
 
         peaks = parse_chip(chip, precision)
-    loaded = _readers.load(Source.of(model, input, options), run=weights)
-    graph = _readers.read(loaded, train=train, values=weights)
-    report = Report("summary", models=(analyse(graph, list_weights=weights),), view=view)
-    if chip:
-        report = add_findings(report, graph=graph, loaded=loaded, chip=peaks, precision=precision)
+    source = Source.of(model, input, options)
+    if lengths := parse_one_length(prompt, generate, default=1):
+        from layerscope._measure.fit import count_generation
+
+        refuse_with_lengths(train=train, weights=weights)
+        loaded, graphs = count_generation(source, lengths)
+    else:
+        loaded = _readers.load(source, run=weights)
+        graphs = [_readers.read(loaded, train=train, values=weights)]
+    models = tuple(analyse(graph, list_weights=weights) for graph in graphs)
+    report = Report("summary", models=models, view=view)
+    if chip and peaks:
+        report = add_findings(
+            report, graph=graphs[0], loaded=loaded, chip=peaks, precision=precision
+        )
+        report = add_fit(report, graphs, peaks, precision)
     return add_budget_checks(report, limits, strict, as_precision(precision))

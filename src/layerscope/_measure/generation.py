@@ -6,14 +6,16 @@ from pathlib import Path
 from layerscope._analysis.outputs.comparison import outputs_check
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
+from layerscope._convert.generative import as_float32
 from layerscope._measure.latency import Measurement
 from layerscope._measure.output_checks import open_as_reference, warn_of_failures
 from layerscope._readers.generative import as_generator
-from layerscope._records import DTYPE_BITS, Check, Run, run_title
+from layerscope._records import Check, Run, run_title
 from layerscope._request import Array, Feeds, Loaded, Outputs, Schedule, Target
 from layerscope._request.lengths import Lengths
 from layerscope._runtimes.generation import Timed, prepare_generator
 from layerscope._sessions.job import Job
+from layerscope._worker.generators.onnx_decoder import PAST
 
 FEWEST_GENERATIONS = 3
 
@@ -23,6 +25,13 @@ def prepare_generation(
 ) -> Job:
     """Return a job for `measure`, each of whose runs is a whole generation or one decoding step."""
     return prepare_generator(as_generator(loaded), target, folder).make_job(lengths, timed)
+
+
+def is_one_pass(job: Job) -> bool:
+    """Whether a job runs a model only once that is meant to generate."""
+    has_cache = any(name.startswith(PAST) for name in job.feeds)
+    is_hub_model = all(hasattr(job.loaded.module, name) for name in ("generate", "config"))
+    return not job.generation and (has_cache or is_hub_model)
 
 
 def schedule_generations(schedule: Schedule) -> Schedule:
@@ -58,13 +67,14 @@ def check_generation(
     progress.step(f"Running {job.loaded.name} for reference")
     try:
         lengths = Lengths(job.generation.prompt_tokens, job.generation.new_tokens)
-        own = prepare_generation(job.loaded, Target(""), folder, lengths)
+        source = job.loaded
+        if source.module is not None:  # as it was exported, since bfloat16 would hide faults
+            source = replace(source, module=as_float32(source.module))
+        own = prepare_generation(source, Target(""), folder, lengths)
         with open_as_reference(own.with_options(optimize=False, untimed=True)) as session:
             expected = session.infer()
     except LayerscopeError as error:
         warning = f"The converted model's outputs were not checked: {error}"
         return replace(run, warnings=(*run.warnings, warning)), ()
-    # An export is float32 even where its source is not, and the coarser one sets the tolerance.
-    precision = min(run.precision, own.precision, key=lambda name: DTYPE_BITS.get(name or "", 32))
-    checks = (outputs_check(run_title(run), expected, measured.outputs, precision),)
+    checks = (outputs_check(run_title(run), expected, measured.outputs, run.precision),)
     return warn_of_failures(run, checks), checks

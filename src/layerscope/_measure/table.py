@@ -15,21 +15,27 @@ from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._base.files import scratch_folder
 from layerscope._measure.accuracy import Evaluator
 from layerscope._measure.accuracy_checks import add_row_accuracy, plan_accuracy
-from layerscope._measure.generation import check_generation, schedule_generations
+from layerscope._measure.generation import check_generation, is_one_pass, schedule_generations
 from layerscope._measure.latency import Measurement, measure
 from layerscope._measure.output_checks import check_conversion
+from layerscope._measure.sound import Sound, add_real_time_factor, find_sound, measure_output_sound
 from layerscope._measure.targets import ALL_RUNTIMES, choose_targets
 from layerscope._measure.trial_load import try_load_in_subprocess
 from layerscope._readers.generative import load_generator
 from layerscope._readers.samples import load_with_data
 from layerscope._readers.sizes import set_size
 from layerscope._records import NO_RUNTIME, Check, Model, ReportData, Run
-from layerscope._request import Loaded, Schedule, Source, Target
+from layerscope._request import Dataset, Loaded, Schedule, Source, Target
 from layerscope._request.data import DataOptions
 from layerscope._request.lengths import Lengths
 from layerscope._runtimes.generation import prepare_generator
 from layerscope._sessions.job import Job
 from layerscope._sessions.session import Session
+
+_ONE_PASS = (
+    "This is the time of one pass, and the model generates one token at a time. Add --generate 32 "
+    "to measure the first token and the tokens a second."
+)
 
 
 def measure_table(
@@ -40,9 +46,11 @@ def measure_table(
     data: DataOptions | None = None,
     sizes: Sequence[int] = (),
     lengths: Sequence[Lengths] = (),
+    sample_rate: int | None = None,
 ) -> ReportData:
     with scratch_folder() as folder:
-        table = _Table(folder, schedule_generations(schedule) if lengths else schedule, data)
+        schedule = schedule_generations(schedule) if lengths else schedule
+        table = _Table(folder, schedule, data, sample_rate)
         names = _distinct_names([source.model for source in sources])
         for source, name in zip(sources, names, strict=True):
             for size, batch in product(sizes or [0], batches or [0]):
@@ -69,9 +77,13 @@ def _distinct_names(models: Sequence[object]) -> list[str | None]:
 class _Table:
     """The rows of the table, in order: a job, or the run that failed before it had one."""
 
-    def __init__(self, folder: Path, schedule: Schedule, data: DataOptions | None) -> None:
+    def __init__(
+        self, folder: Path, schedule: Schedule, data: DataOptions | None, sample_rate: int | None
+    ) -> None:
         self._folder, self._schedule, self._data = folder, schedule, data
         self._evaluators: dict[int, Evaluator | None] = {}  # by the id of the job
+        self._sample_rate = sample_rate
+        self._sounds: dict[int, Sound] = {}
         self._scores: dict[int, Scores] = {}
         self._rows: list[Job | Run] = []
         self._loaded: list[tuple[Loaded, slice]] = []  # each with its rows
@@ -96,7 +108,9 @@ class _Table:
             chosen = replace(target, calibration=planned.calibration)
             try:
                 job = _runtimes.prepare(loaded, chosen, self._folder, self._schedule.timeout)
-                self._rows.append(job)
+                if is_one_pass(job):
+                    job = replace(job, notes=(*job.notes, _ONE_PASS))
+                self._add_job(job, source, dataset)
                 self._evaluators[id(job)] = evaluator
             except LayerscopeError as error:
                 self._fail_target(loaded, chosen, is_optional, error)
@@ -122,9 +136,14 @@ class _Table:
         for target, is_optional in choose_targets(generator.loaded, targets):
             try:
                 ready = prepare_generator(generator, target, self._folder, self._schedule.timeout)
-                self._rows += [ready.make_job(lengths) for lengths in prompts]
+                for lengths in prompts:
+                    self._add_job(ready.make_job(lengths), source, None)
             except LayerscopeError as error:
                 self._fail_target(generator.loaded, target, is_optional, error)
+
+    def _add_job(self, job: Job, source: Source, dataset: Dataset | None) -> None:
+        self._sounds[id(job)] = find_sound(job, source, dataset, self._sample_rate)
+        self._rows.append(job)
 
     def _fail_model(
         self, name: str | None, source: Source, targets: Sequence[Target], error: LayerscopeError
@@ -149,12 +168,12 @@ class _Table:
 
     def measure_rows(self) -> ReportData:
         jobs = [row for row in self._rows if isinstance(row, Job)]
-        results = iter(measure(jobs, self._schedule, afterwards=self._score))
+        results = iter(measure(jobs, self._schedule, afterwards=self._use_session))
         runs: list[Run] = []
         checks: list[Check] = []
         for row in self._rows:
             run, made = self._outcome(row, next(results)) if isinstance(row, Job) else (row, ())
-            runs.append(run)
+            runs.append(add_real_time_factor(run, self._sounds.get(id(row), Sound())))
             checks += made
         if sum(not isinstance(error, RunError) for error in self._errors) == len(runs):
             raise [*self._errors, *self._left_out.values()][0]  # all is bad input: no table
@@ -168,6 +187,11 @@ class _Table:
             ),
             notes=tuple(f"{row}: {error}" for row, error in self._left_out.items()),
         )
+
+    def _use_session(self, session: Session) -> None:
+        job = id(session.job)
+        self._sounds[job] = measure_output_sound(session, self._sounds[job])
+        self._score(session)
 
     def _score(self, session: Session) -> None:
         """Use the session that was timed, to save a second start.

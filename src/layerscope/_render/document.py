@@ -9,6 +9,7 @@ from layerscope._render.sections.advice import advice_blocks
 from layerscope._render.sections.answer import answer_messages
 from layerscope._render.sections.changes import change_blocks
 from layerscope._render.sections.choice import choice_messages
+from layerscope._render.sections.generation import fit_facts, phase_blocks, phase_runs
 from layerscope._render.sections.kernels import time_facts, time_tables
 from layerscope._render.sections.layer_errors import layer_error_table
 from layerscope._render.sections.layers import layer_table
@@ -20,9 +21,11 @@ from layerscope._render.sections.runs import runs_blocks
 
 def document(report: ReportData) -> Iterator[Block]:
     yield from answer_messages(report)
-    if model := detailed_model(report):
+    yield from phase_blocks(report)
+    for model in detailed_models(report):
         yield layer_table(model, matched_run(report, model), report.view)
-        yield from model_facts(model)
+        yield from () if phase_runs(report) else model_facts(model)
+    yield from fit_facts(report)
     yield from kernel_blocks(report)
     yield from overview_blocks(report)
     if report.candidates:  # the findings explain why these candidates were tried
@@ -61,6 +64,13 @@ def detailed_model(report: ReportData) -> Model | None:
     if report.command in ("summary", "profile", "explain", "demo") and report.models:
         return report.models[0]
     return None
+
+
+def detailed_models(report: ReportData) -> tuple[Model, ...]:
+    """Return that model, with the other phases or the encoder of one that generates."""
+    if report.command == "summary" or phase_runs(report):
+        return report.models
+    return report.models[:1] if detailed_model(report) else ()
 
 
 def matched_run(report: ReportData, model: Model) -> Run | None:

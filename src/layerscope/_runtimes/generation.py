@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from layerscope import _readers, _runtimes
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.silence import silence
@@ -12,9 +14,10 @@ from layerscope._readers.generative import Generator
 from layerscope._readers.generative.files import DecoderFiles
 from layerscope._readers.generative.generator import decoder_prompt
 from layerscope._records import Generation, Phase
-from layerscope._request import Feeds, Source, Target
+from layerscope._request import Feeds, Loaded, Source, Target
 from layerscope._request.lengths import Lengths
 from layerscope._sessions.job import Job
+from layerscope._worker.generators.onnx_decoder import is_own_cache, present_name
 
 Timed = Literal["generation", "step"]
 
@@ -37,6 +40,21 @@ class Prepared(NamedTuple):
             batch=len(decoder_prompt(feeds)),
             generation=Generation(self.source.count_prompt(feeds), lengths.new_tokens),
         )
+
+    def make_phase_job(self, loaded: Loaded, folder: Path) -> Job:
+        """Return a job that repeats one of `runs.load_phases`, set up as in the loop."""
+        if loaded.module is not None:
+            return replace(self.job, loaded=loaded)
+        job = _runtimes.prepare(loaded, self.job.target, folder)
+        switches = {name: bool(a.all()) for name, a in job.feeds.items() if a.dtype == bool}
+        job = job.with_options(resizable=True, switches=switches)
+        if not self.job.options["shared_cache"]:
+            return job
+        cache = [name for name in job.feeds if is_own_cache(name)]
+        room = [(0, 0), (0, 0), (0, job.feeds["input_ids"].shape[1] if cache else 0), (0, 0)]
+        buffers = {name: np.pad(job.feeds[name], room) for name in cache}
+        job = replace(job, feeds={**job.feeds, **buffers})
+        return job.with_options(aliases={present_name(name): name for name in cache})
 
 
 def prepare_generator(

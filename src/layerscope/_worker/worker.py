@@ -79,11 +79,11 @@ class Worker:
         self._restore_input()
         if settle:
             self._time_runs(timing.count_settling_runs(self._typical_us))
-        getattr(self._adapter, "before_timed_runs", lambda: None)()
         before = host.waited_us()
         times = self._time_runs(count)
         self._waited_us += host.waited_us() - before
         self._times_us += times
+        getattr(self._adapter, "after_timed_runs", lambda count: None)(count)
         return times
 
     def _time_runs(self, count: int) -> list[float]:

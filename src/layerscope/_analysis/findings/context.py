@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from layerscope._analysis.adjacency import Adjacency
 from layerscope._analysis.chips import Chip, as_precision
+from layerscope._analysis.decoder_parts import classify_operators
 from layerscope._analysis.findings.commands import Commands
 from layerscope._analysis.roofline import whole_us
 from layerscope._base import units as units
-from layerscope._records import Effect, Finding, Graph, Kernel, Op, Run, Traits
+from layerscope._records import Effect, Finding, Graph, Kernel, Op, PartName, Run, Traits
 
 OWN_RULE = "this run's own times"
 MOST_NAMES = 3
@@ -61,6 +62,7 @@ class RunContext:
         self.sum_us = self.time(range(len(self.kernels)))
         self.timed = self.sum_us > 0
         self.whole_us = whole_us(run)
+        self.phase = run.generation.phase if run.generation else None
 
     @cached_property
     def unit(self) -> str:
@@ -75,6 +77,11 @@ class RunContext:
     @cached_property
     def adjacency(self) -> Adjacency | None:
         return Adjacency(self.graph) if self.graph else None
+
+    @cached_property
+    def parts(self) -> list[PartName]:
+        """For a phase of a generation, the part of the transformer that each operator is in."""
+        return classify_operators(self.graph, self.phase != "encoder") if self.graph else []
 
     @cached_property
     def _by_operator(self) -> dict[int, list[int]]:
@@ -165,9 +172,10 @@ class RunContext:
         source: str,
         saving_us: float | None,
         flags: Sequence[str] | None = None,
+        removes_macs: bool = False,
     ) -> Finding:
         """Build a finding that saves `saving_us` at most. `optimize` applies it with `flags`."""
-        saving = self._limit_saving(saving_us, same_precision=effect != "calibrate")
+        saving = self._limit_saving(saving_us, same_work=effect != "calibrate" and not removes_macs)
         whole = self.whole_us or 0
         layers = (self.kernels[index].layers[:1] for index in indices)
         for own in self.traits.advice:
@@ -189,7 +197,7 @@ class RunContext:
             kernels=tuple(indices) if self.ordered and self.run_index is not None else (),
         )
 
-    def _limit_saving(self, saving_us: float | None, same_precision: bool) -> float | None:
+    def _limit_saving(self, saving_us: float | None, same_work: bool) -> float | None:
         """Keep a saving within what the run can lose. It is unknown if rows are missing."""
         if not saving_us or self.partial:
             return None
@@ -199,7 +207,7 @@ class RunContext:
             saving_us *= min(self.whole_us / self.sum_us, 1)  # profiling slows the kernels
             bound = self.run.roofline
             needed = bound.min_latency_us if bound and bound.limit == "compute" else None
-            if same_precision and needed and needed < self.whole_us:
+            if same_work and needed and needed < self.whole_us:
                 saving_us = min(saving_us, self.whole_us - needed)
         return min(saving_us, self.whole_us)
 

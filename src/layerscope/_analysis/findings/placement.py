@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from layerscope._analysis.decoder_parts import part_of
 from layerscope._analysis.findings.commands import Commands
 from layerscope._analysis.findings.context import OWN_RULE, RunContext, is_boundary, type_name
 from layerscope._analysis.findings.decoding import CUT_OFF, cut_flags, is_decoding, is_detection
@@ -118,7 +119,11 @@ def copy_overhead(context: RunContext) -> Iterator[Finding]:
     indices = context.select(
         lambda k: k.kind in ("copy", "view", "quantize") and k.time_us and not is_boundary(k)
     )
-    if not context.timed:
+    if context.phase == "decode":  # copies of the cache have a finding of their own
+        indices = [
+            n for n in indices if part_of(context.kernels[n], context.parts) != "cache copies"
+        ]
+    if not (context.timed and indices):
         return
     if not (context.is_significant(indices, COPY_SHARE[context.unit]) or _top_type_copies(context)):
         return

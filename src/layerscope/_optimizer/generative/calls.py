@@ -15,7 +15,7 @@ from layerscope._readers.generative.onnx import OnnxGenerator
 from layerscope._request import Array, Feeds, InputSpec, Loaded, Outputs, Port, parse_inputs
 from layerscope._request.dataset import Dataset, Item, adapt_feeds
 from layerscope._sessions.session import Session
-from layerscope._worker.onnx_decoder import PAST, PRESENT, make_inputs
+from layerscope._worker.generators.onnx_decoder import PAST, PRESENT, make_inputs
 
 
 class DecoderCalls:

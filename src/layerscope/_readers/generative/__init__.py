@@ -21,7 +21,8 @@ def load_generator(source: Source, *, run: bool) -> Generator:
 
             loaded = samples.load(replace(source, model=files.encoder or files.decoder), run=run)
             return OnnxGenerator(replace(loaded, name=files.decoder.name), files)
-    return as_generator(samples.load(source, run=run))
+    # The empty sample says that inputs will follow, so a model that lacks them is not refused yet.
+    return as_generator(samples.load(replace(source, sample=source.sample or {}), run=run))
 
 
 def as_generator(loaded: Loaded) -> Generator:

@@ -3,9 +3,11 @@
 The names are those of `export`, Hugging Face Optimum and onnx-community.
 """
 
+import json
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._onnx.decoder_files import encoder_path
@@ -56,3 +58,12 @@ def _find_in_folder(folder: Path) -> DecoderFiles | None:
             f"The folder {folder} holds several ONNX models, such as {names}. Name one file."
         )
     return found[0] if found else None
+
+
+def read_json_beside(model: Path, name: str) -> dict[str, Any]:
+    """Read an optional settings file. A hub repository has it above the folder called onnx."""
+    folders = [model.parent, *[model.parent.parent] * (model.parent.name == "onnx")]
+    for folder in folders:
+        with suppress(OSError, ValueError, TypeError, RecursionError):
+            return dict(json.loads((folder / name).read_bytes()))
+    return {}

@@ -1,27 +1,26 @@
 """An ONNX decoder with its cache as inputs and outputs, and its encoder if it has one."""
 
-import json
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from layerscope._base.errors import LayerscopeError
 from layerscope._onnx.file import read_structure
 from layerscope._readers import dispatch
-from layerscope._readers.generative.files import DecoderFiles
+from layerscope._readers.generative.files import DecoderFiles, read_json_beside
 from layerscope._readers.generative.generator import Generator, decoder_prompt, refuse_model
 from layerscope._readers.onnx.ports import declared_ports
 from layerscope._records import DecodeStep, Graph, Phase, Shape
 from layerscope._request import Array, Feeds, InputSpec, Loaded, Port, Source
-from layerscope._worker.onnx_decoder import (
+from layerscope._worker.generators.onnx_decoder import (
     FILLED_INPUTS,
     PAST,
     PRESENT,
     is_cross_attention,
+    is_own_cache,
     make_inputs,
+    present_name,
 )
 
 _EXPORT = "Export it with its cache, as layerscope export does for a Hugging Face model."
@@ -118,8 +117,7 @@ def _check_decoder(files: DecoderFiles, ports: list[Port], outputs: set[str]) ->
         raise refuse_model(name, "it has no input called input_ids")
     if not caches:
         raise refuse_model(name, "it has no past_key_values inputs for a cache", _EXPORT)
-    own = (port.name for port in caches if not is_cross_attention(port.name))
-    needed = ["logits", *(PRESENT + past.removeprefix(PAST) for past in own)]
+    needed = ["logits", *map(present_name, filter(is_own_cache, inputs))]
     if missing := [output for output in needed if output not in outputs]:
         raise refuse_model(name, f"it has no output called {missing[0]}", _EXPORT)
     if other := [n for n in inputs if n not in FILLED_INPUTS and not n.startswith(PAST)]:
@@ -137,15 +135,6 @@ def _check_decoder(files: DecoderFiles, ports: list[Port], outputs: set[str]) ->
         _cache_sizes(port)
 
 
-def read_json_beside(model: Path, name: str) -> dict[str, Any]:
-    """Read an optional settings file. A hub repository has it above the folder called onnx."""
-    folders = [model.parent, *[model.parent.parent] * (model.parent.name == "onnx")]
-    for folder in folders:
-        with suppress(OSError, ValueError, TypeError, RecursionError):
-            return dict(json.loads((folder / name).read_bytes()))
-    return {}
-
-
 def describe_ports(path: Path) -> dict[str, tuple[str | None, object]]:
     """Return the dtype and the dimensions of each input, as the worker takes them."""
     ports = declared_ports(read_structure(path).graph)
@@ -155,7 +144,7 @@ def describe_ports(path: Path) -> dict[str, tuple[str | None, object]]:
 def can_share_cache(path: Path) -> bool:
     """Whether only GroupQueryAttention reads and writes the cache, as that can append in place."""
     graph = read_structure(path).graph
-    own = [i.name for i in graph.input if i.name.startswith(PAST) and ".encoder." not in i.name]
-    names = {*own, *(PRESENT + name.removeprefix(PAST) for name in own)}
+    own = [i.name for i in graph.input if is_own_cache(i.name)]
+    names = {*own, *map(present_name, own)}
     users = [node for node in graph.node if names.intersection((*node.input, *node.output))]
     return bool(users) and all(node.op_type == "GroupQueryAttention" for node in users)

@@ -16,7 +16,7 @@ from layerscope._readers.pytorch import calls, hub
 from layerscope._readers.pytorch.live import inference
 from layerscope._records import Graph, Phase
 from layerscope._request import Array, Feeds, Loaded
-from layerscope._worker.adapters.torch_generator import CACHES, Calls
+from layerscope._worker.generators.torch import CACHES, Calls
 
 
 class TorchGenerator(Generator):
@@ -46,7 +46,7 @@ class TorchGenerator(Generator):
         tokens, module = decoder_prompt(feeds), self.loaded.module
         phases: dict[Phase, Loaded] = {}
         with inference(self.loaded, copy_values=False), torch.no_grad():
-            model = Calls(module, feeds)
+            model = Calls(module, dict(feeds))
             try:
                 model.encode()
                 prefill = model.keywords(tokens)

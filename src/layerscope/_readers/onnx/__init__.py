@@ -20,7 +20,7 @@ from layerscope._readers.onnx.values import MALFORMED
 from layerscope._records import Graph
 from layerscope._request import Array, Loaded, Port, Source
 
-__all__ = ["feeds", "input_ports", "load", "read", "read_class_names"]
+__all__ = ["feeds", "input_ports", "load", "read", "read_class_names", "read_metadata"]
 
 
 def load(source: Source, format: str, *, run: bool) -> Loaded:
@@ -57,6 +57,11 @@ def input_ports(loaded: Loaded) -> list[Port]:
 def read_class_names(loaded: Loaded) -> list[str]:
     assert loaded.path
     return ports.declared_classes(_read_model(loaded.path))
+
+
+def read_metadata(loaded: Loaded) -> dict[str, str]:
+    assert loaded.path
+    return {entry.key: entry.value for entry in _read_model(loaded.path).metadata_props}
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from layerscope._render.html.trees import build_trees
 from layerscope._render.sections.advice import EFFECTS, advice_blocks
 from layerscope._render.sections.answer import answer_messages
 from layerscope._render.sections.changes import change_blocks
+from layerscope._render.sections.generation import fit_facts, phase_blocks
 from layerscope._render.sections.layer_errors import layer_error_table
 from layerscope._render.sections.messages import check_facts, messages
 from layerscope._render.sections.models import model_facts
@@ -73,7 +74,12 @@ def draw_inline(report: ReportData) -> str:
 def _result_blocks(report: ReportData) -> list[Block]:
     """Return the blocks above the findings. The checks come first if several failed."""
     checks = check_facts(report)
-    blocks = [*change_blocks(report), *overview_blocks(report)]
+    blocks = [
+        *phase_blocks(report),
+        *fit_facts(report),
+        *change_blocks(report),
+        *overview_blocks(report),
+    ]
     blocks += (replace(table, folded=True) for table in layer_error_table(report))
     blocks += advice_blocks(report, list_findings=False) if not report.candidates else ()
     if sum(not check.passed for check in report.checks) > 1:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from layerscope._records import Kernel, ReportData, Run, describe_run, kernel_title, run_title
+from layerscope._records import Kernel, ReportData, Run, describe_run, kernel_title
 from layerscope._render.blocks import printable
 from layerscope._render.document import detailed_model
 from layerscope._render.sections.best import find_best_trade_offs
@@ -105,8 +105,8 @@ def _error_chart(report: ReportData) -> Iterator[Chart]:
 
 def _generation_chart(report: ReportData) -> Iterator[Chart]:
     dots = [
-        _Dot("", generation.prompt_tokens, generation.tokens_per_s, run_title(run))
-        for run in report.runs
+        _Dot("", generation.prompt_tokens, generation.tokens_per_s, series)
+        for run, series in zip(report.runs, short_titles(report.runs), strict=True)
         if (generation := run.generation) and generation.tokens_per_s and generation.new_tokens
     ]
     hint = "Each new token reads the cache of all earlier ones, so a long context is slower."
@@ -117,7 +117,11 @@ def _generation_chart(report: ReportData) -> Iterator[Chart]:
 
 def _cost_chart(report: ReportData) -> Iterator[Chart]:
     """Plot latency against MACs, or parameters against MACs for models that were not timed."""
-    if report.comparison or len({model.name for model in report.models}) < 2:
+    if (
+        report.comparison
+        or detailed_model(report)
+        or len({model.name for model in report.models}) < 2
+    ):
         return
     timed = [(report.model_of(run), run.total_us, describe_run(run)) for run in report.runs]
     dots = [

@@ -8,6 +8,8 @@ from layerscope._base import units
 from layerscope._records import Comparison, Model, ReportData, Run, describe_run, format_share
 from layerscope._render.document import detailed_model
 from layerscope._render.sections.candidates import chosen_candidate, run_of
+from layerscope._render.sections.generation import phase_runs, whole_name
+from layerscope._render.sections.runs import format_real_time
 from layerscope._render.sections.speed import Speed, format_factor
 
 
@@ -18,6 +20,8 @@ class Figure(NamedTuple):
 
 
 def page_title(report: ReportData) -> str:
+    if phases := phase_runs(report):
+        return whole_name(phases[0][0])
     names = [model.name for model in report.models] + [run.model for run in report.runs]
     if report.comparison and not report.candidates:
         return f"{report.comparison.a} → {report.comparison.b}"
@@ -33,6 +37,8 @@ def headline_figures(report: ReportData) -> list[Figure]:
         after = run_of(report, chosen) if chosen else report.runs[-1] if report.runs else None
         figures = [*_comparison_figures(report.comparison), *_accuracy_figure(after)]
         return [] if is_unchanged else figures
+    if phases := phase_runs(report):
+        return list(_generation_figures(phases[-1][0]))
     model = detailed_model(report) or (report.models[0] if len(report.models) == 1 else None)
     runs = [run for run in report.runs if run.kernels or run.op_totals] or report.runs
     figures = list(_run_figures(runs[0])) if len(runs) == 1 else []
@@ -55,13 +61,23 @@ def _run_figures(run: Run) -> Iterator[Figure]:
         part = "a part of the model" if run.partial else describe_run(run)
         yield Figure("Kernel sum", units.duration(run.kernel_sum_us), part)
     yield from _accuracy_figure(run)
-    if (generation := run.generation) and generation.tokens_per_s:
-        prompt = f"after {units.plural(generation.prompt_tokens, 'token')}"
-        yield Figure("Tokens a second", units.rate(generation.tokens_per_s), prompt)
+    yield from _generation_figures(run)
     kinds = by_kind(run)
     if not run.partial and (total := sum(kind.time_us or 0 for kind in kinds)):
         share = units.percent((kinds[0].time_us or 0) / total)
         yield Figure("Largest share of time", share, kinds[0].name)
+
+
+def _generation_figures(run: Run) -> Iterator[Figure]:
+    if generation := run.generation:
+        prompt = f"after {units.plural(generation.prompt_tokens, 'token')}"
+        if generation.tokens_per_s:
+            yield Figure("Tokens a second", units.rate(generation.tokens_per_s), prompt)
+        if generation.first_token_us:
+            yield Figure("First token", units.duration(generation.first_token_us), prompt)
+    if run.real_time_factor:
+        sound = f"for {units.duration(run.audio_us)} of sound"
+        yield Figure("Real-time factor", format_real_time(run.real_time_factor), sound)
 
 
 def _accuracy_figure(run: Run | None) -> Iterator[Figure]:

@@ -9,9 +9,10 @@ from layerscope._base import units
 from layerscope._records import Kernel, Model, ReportData, Run, run_title
 from layerscope._render.blocks import printable
 from layerscope._render.dataflow import has_graph
-from layerscope._render.document import detailed_model, matched_run
+from layerscope._render.document import detailed_models, matched_run
 from layerscope._render.html.figures import Cell, LayerFigures
 from layerscope._render.html.graph import build_graph
+from layerscope._render.sections.generation import phase_runs
 from layerscope._render.sections.kernels import unmatched_label
 
 Cells = dict[str, Cell]
@@ -30,11 +31,10 @@ class Tree(NamedTuple):
 
 def build_trees(report: ReportData) -> list[Tree]:
     """Return a tree for each model that has layers, and for each run that has only kernels."""
-    only = detailed_model(report)
-    models = [model for model in ([only] if only else report.models) if model.layers]
+    models = [model for model in detailed_models(report) or report.models if model.layers]
     matched = [matched_run(report, model) for model in models]
     trees = [_model_tree(report, model, run) for model, run in zip(models, matched, strict=True)]
-    if report.candidates:  # the result comes first
+    if report.candidates or phase_runs(report):  # the result, or the decoding step, comes first
         trees.reverse()
     return trees + [
         _tree(run_title(run), report, run, [*_kernel_rows(run.kernels, kind_label)], {})

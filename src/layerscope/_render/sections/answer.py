@@ -18,7 +18,8 @@ from layerscope._records import (
 )
 from layerscope._render.blocks import Message
 from layerscope._render.sections.candidates import chosen_candidate, format_error, run_of
-from layerscope._render.sections.runs import short_titles
+from layerscope._render.sections.generation import describe_fit, describe_speeds
+from layerscope._render.sections.runs import format_real_time, short_titles
 from layerscope._render.sections.speed import Speed
 
 MAX_LISTED_STEPS = 5
@@ -64,12 +65,15 @@ def _result(report: ReportData) -> Iterator[str]:
     elif report.comparison:
         yield from _compared(report, report.comparison)
     elif generating := [run for run in runs if run.generation]:
-        yield _generated(generating)
+        yield from describe_speeds(generating)
+        yield _describe_sound(generating)
     elif len(timed) > 1:
         yield from _ranked_runs(timed)
     elif runs:
         yield from _timed(report, (timed or runs)[0])
-    elif len(models) > 1:
+    elif report.fit:
+        yield from describe_fit(models[0].name, report.fit)
+    elif len(models) > 1 and report.command != "summary":
         yield _ranked_models(models)
     elif models:
         yield from _counted(models[0])
@@ -185,6 +189,7 @@ def _ranked_runs(runs: list[Run]) -> Iterator[str]:
         f"Of {len(runs):,} rows, {first} has the lowest latency, {units.duration(fastest.total_us)}"
         f", and {last} has the highest, {units.duration(slowest.total_us)}"
     )
+    yield _describe_sound(runs)
     scored = [(run.accuracy, title) for run, title in ranked if run.accuracy]
     if len({(accuracy.metric, accuracy.against) for accuracy, _ in scored}) == 1:
         values = [format_share(pick(a.value for a, _ in scored)) for pick in (min, max)]
@@ -195,21 +200,16 @@ def _ranked_runs(runs: list[Run]) -> Iterator[str]:
         yield f"Their {_metric_name(scored[0][0])} is {span}" + own * (values[0] != values[1])
 
 
-def _generated(runs: list[Run]) -> str:
-    """Give the highest rate of new tokens, or else of reading a prompt."""
-    rows = [(run, run.generation) for run in runs if run.generation]
-    run, best = max(rows, key=lambda row: (row[1].new_tokens > 0, row[1].tokens_per_s or 0))
-    if not best.tokens_per_s:
-        return f"{run_title(run)} gives its first token after {units.duration(best.first_token_us)}"
-    rate = "up to " * (len(rows) > 1) + f"{units.rate(best.tokens_per_s)} tokens a second"
-    text = f"{run_title(run)} {'generates' if best.new_tokens else 'reads'} {rate}"
-    if best.first_token_us and best.new_tokens:
-        prompt, wait = (
-            units.plural(best.prompt_tokens, "token"),
-            units.duration(best.first_token_us),
-        )
-        text += f". After a prompt of {prompt}, the first token takes {wait}"
-    return text
+def _describe_sound(runs: list[Run]) -> str:
+    heard = [(run.real_time_factor, run.audio_us) for run in runs if run.real_time_factor]
+    if not heard:
+        return ""
+    factor, length = min(heard)
+    return (
+        f"The {'lowest ' * (len(heard) > 1)}real-time factor is {format_real_time(factor)} for "
+        f"{units.duration(length)} of sound, which is {'faster' if factor < 1 else 'slower'} than "
+        "real time"
+    )
 
 
 def _timed(report: ReportData, run: Run) -> Iterator[str]:
@@ -222,6 +222,7 @@ def _timed(report: ReportData, run: Run) -> Iterator[str]:
     else:
         yield f"{run_title(run)} has no measured time"
     kinds = by_kind(run)
+    yield _describe_sound([run])
     if run.accuracy:
         yield f"Its {describe_accuracy(run.accuracy)}"
     elif report.command == "explain" and run.verdict and run.verdict.answer != "unknown":

@@ -23,7 +23,15 @@ _FITS = {True: "yes", False: "no", None: ""}
 
 def throughput(run: Run) -> float | None:
     """Return the samples per second at the typical latency."""
-    return run.batch * 1e6 / run.total_us if run.batch and run.total_us else None
+    return (
+        run.batch * 1e6 / run.total_us
+        if run.batch and run.total_us and not run.generation
+        else None
+    )
+
+
+def format_real_time(factor: float) -> str:
+    return f"{factor:.3g}"
 
 
 def short_titles(runs: Sequence[Run]) -> list[str]:
@@ -47,13 +55,20 @@ def runs_blocks(report: ReportData, runs: Sequence[Run]) -> Iterator[Block]:
     columns += _measure_columns(report, accuracy_columns(runs))
     columns.append(Column("Best", lambda run: best.get(id(run), ""), number=False, spare=2))
     legend = "(!) means that the row has a warning." * any(run.warnings for run in runs)
-    caption = f"{accuracy_caption(runs)} {legend}".strip()
+    caption = " ".join(filter(None, (accuracy_caption(runs), *_explain_columns(runs), legend)))
     marked = [index for index, run in enumerate(runs) if id(run) in best]
     yield Table.of("Latency", columns, runs, caption, marked=marked, folded=bool(report.comparison))
     shared = [
         (name, max(map(cell, runs))) for name, cell in _SETTINGS.items() if name not in varied
     ]
     yield Facts.of("Measured with", *shared, *_environment(runs), folded=True)
+
+
+def _explain_columns(runs: Sequence[Run]) -> Iterator[str]:
+    if any(run.generation and run.samples_us for run in runs):
+        yield "Median is a whole generation. Tokens/s counts the tokens after the first."
+    if any(run.real_time_factor for run in runs):
+        yield "RTF, the real-time factor, is the time divided by the length of the sound."
 
 
 def _varied_settings(runs: Sequence[Run]) -> list[str]:
@@ -102,6 +117,8 @@ def _measure_columns(report: ReportData, accuracy: list[Column[Run]]) -> list[Co
         speed("New tokens", units.exact, lambda generation: generation.new_tokens),
         speed("First token", units.duration, lambda generation: generation.first_token_us),
         speed("Tokens/s", units.rate, lambda generation: generation.tokens_per_s),
+        Column.figure("Sound", units.duration, lambda run: run.audio_us, spare=3),
+        Column.figure("RTF", format_real_time, lambda run: run.real_time_factor),
         Column("Fits", lambda run: _FITS[run.within_budget], number=False),
         *accuracy,
         Column("Parts", lambda run: str(run.placement.parts) if run.placement else ""),

@@ -9,7 +9,7 @@ from layerscope._request.data.layout import InputLayout
 from layerscope._request.inputs import Array, make_array
 
 MAX_FRAMES = 100_000_000
-_RATE_INPUT = re.compile(r"sr|sampl(e|ing)_?rate", re.IGNORECASE)
+RATE_INPUT = re.compile(r"sr|sampl(e|ing)_?rate", re.IGNORECASE)
 
 
 def read_sound(path: object, origin: str, rate: int | None) -> tuple[Array, int]:
@@ -44,7 +44,7 @@ class AudioEncoder:
         dims = layout.dims(self._port) or (1, "?")
         self._rank, self._length = len(dims), dims[-1] if isinstance(dims[-1], int) else None
         self._rate_port = next(
-            (p for p in layout.ports.values() if _RATE_INPUT.fullmatch(p.name)), None
+            (p for p in layout.ports.values() if RATE_INPUT.fullmatch(p.name)), None
         )
         given = self._rate_port and layout.binding.specs.get(self._rate_port.name)
         self._rate = int(make_array(given).item()) if given and given.data is not None else None

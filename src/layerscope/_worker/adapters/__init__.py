@@ -38,8 +38,8 @@ class Adapter(Protocol):
 
     It may also have `close()`; `reset()`, which is untimed and undoes a run's changes of state;
     `after_first_run()`, which is untimed and comes before any other
-    model is opened; `before_timed_runs()`, which ends the warm-up; and `trace(runs)`, which returns
-    events for the runtime's `kernels` function.
+    model is opened; `after_timed_runs(count)`, which says that the latest runs were samples; and
+    `trace(runs)`, which returns events for the runtime's `kernels` function.
     """
 
     def __init__(self, spec: Spec) -> None: ...

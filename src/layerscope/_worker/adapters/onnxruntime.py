@@ -1,4 +1,7 @@
-"""Options: `optimize` (the runtime's own, on by default), `profile`, `provider` and its options."""
+"""Options: `optimize` (the runtime's own, on by default), `profile`, `provider` and its options.
+
+`aliases` maps an output to the input whose buffer it is written to.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +43,9 @@ class Adapter:
             self.run: Callable[[], object] = partial(self.session.run, None, spec.feeds)
         else:
             self._open_on_gpu(spec.gpu)
+        if spec.options.get("aliases"):
+            place = ("cpu", 0) if spec.gpu is None else ("cuda", spec.gpu)
+            self.run = bound_run(self.session, spec.feeds, *place, spec.options["aliases"])
 
     def _open(self, providers: list[object]) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
@@ -127,14 +133,21 @@ class Adapter:
 
 
 def bound_run(
-    session: onnxruntime.InferenceSession, feeds: Arrays, device: str, index: int
+    session: onnxruntime.InferenceSession,
+    feeds: Arrays,
+    device: str,
+    index: int,
+    aliases: dict[str, str] | None = None,
 ) -> Callable[[], None]:
     """Return a function for one inference whose inputs and outputs stay on the device."""
     binding = session.io_binding()
-    for name, array in feeds.items():
-        value = onnxruntime.OrtValue.ortvalue_from_numpy(array, device, index)
+    wrap, aliases = onnxruntime.OrtValue.ortvalue_from_numpy, aliases or {}
+    values = {name: wrap(array, device, index) for name, array in feeds.items()}
+    for name, value in values.items():
         binding.bind_ortvalue_input(name, value)
-    outputs = session.get_outputs()
+    for name, source in aliases.items():
+        binding.bind_ortvalue_output(name, values[source])
+    outputs = [output for output in session.get_outputs() if output.name not in aliases]
     for output in outputs:
         binding.bind_output(output.name, device, index)
     # A binding keeps an output's buffer, and refuses a later result of another shape.

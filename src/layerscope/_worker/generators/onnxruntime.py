@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from onnxruntime import OrtValue
 
-from ..generation import GreedyLoop
-from ..onnx_decoder import PAST, PRESENT, OnnxDecoder, Values, is_cross_attention
-from . import Spec
-from . import onnxruntime as plain
+from ..adapters import Spec
+from ..adapters import onnxruntime as plain
+from .loop import GreedyLoop
+from .onnx_decoder import OnnxDecoder, Values, is_own_cache, present_name
 
 if TYPE_CHECKING:
-    from . import Array
+    from ..adapters import Array
 
 
 class Adapter(GreedyLoop):
@@ -29,13 +29,7 @@ class _Network:
         self._session, self.facts = adapter.session, adapter.facts
         self._device = ("cpu", 0) if spec.gpu is None else ("cuda", spec.gpu)
         self._outputs = [port.name for port in self._session.get_outputs()]
-        self._buffers = {
-            name: PAST + name[len(PRESENT) :]
-            for name in self._outputs
-            if spec.options.get("shared_cache")
-            and name.startswith(PRESENT)
-            and not is_cross_attention(name)
-        }
+        self._is_shared = bool(spec.options.get("shared_cache"))
 
     def wrap(self, array: Array) -> OrtValue:
         return OrtValue.ortvalue_from_numpy(array, *self._device)
@@ -51,7 +45,7 @@ class _Network:
         binding = self._session.io_binding()
         for name, value in inputs.items():
             binding.bind_ortvalue_input(name, value)
-        shared = {name: inputs[past] for name, past in self._buffers.items() if past in inputs}
+        shared = {present_name(n): inputs[n] for n in inputs if self._is_shared and is_own_cache(n)}
         for name in self._outputs:
             if name in shared:
                 binding.bind_ortvalue_output(name, shared[name])

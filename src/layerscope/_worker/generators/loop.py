@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Iterator, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
-from .adapters import Arrays, Json, Spec
+from ..adapters import Arrays, Json, Spec
 
 if TYPE_CHECKING:
-    from .adapters import Array
+    from ..adapters import Array
 
 CHECKED_TOKENS = 4
 
@@ -51,7 +51,7 @@ class GreedyLoop:
         self._new_tokens: int = spec.options["generate"]["new_tokens"]
         self._times_steps = spec.options["generate"]["timed"] == "step"
         self._timings: list[Timing] = []
-        self._first_timed: int | None = None
+        self._samples: list[Timing] = []
         self._steps: Iterator[Array] = iter(())
         self._steps_left = 0
 
@@ -84,9 +84,9 @@ class GreedyLoop:
             self._steps_left = self._new_tokens - 1
             next(self._steps)
 
-    def before_timed_runs(self) -> None:
-        if self._first_timed is None:
-            self._first_timed = len(self._timings)
+    def after_timed_runs(self, count: int) -> None:
+        self._samples += self._timings[len(self._timings) - count :]
+        self._timings.clear()
 
     def generate(self, feeds: Arrays, count: int, forced: Array | None, logits: bool) -> Arrays:
         """Return the chosen `tokens` (batch, count), and if wanted their `logits`."""
@@ -105,8 +105,8 @@ class GreedyLoop:
         return {"logits": self.generate(feeds, count, forced, logits=True)["logits"]}
 
     def facts(self) -> Json:
-        timed = self._timings[self._first_timed :]
-        return {**self._decoder.facts(), **({"generation": _summarize(timed)} if timed else {})}
+        speed = _summarize(self._samples) if self._samples else None
+        return {**self._decoder.facts(), "generation": speed}
 
 
 def _summarize(timings: Sequence[Timing]) -> Json:

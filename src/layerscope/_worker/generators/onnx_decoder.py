@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, Protocol
 
 import numpy as np
 
-from .adapters import Arrays, Json, Spec
+from ..adapters import Arrays, Json, Spec
 
 if TYPE_CHECKING:
-    from .adapters import Array
+    from ..adapters import Array
 
 Values = Dict[str, Any]
 """Tensors in the runtime's own type, by name."""
@@ -51,6 +51,15 @@ def is_cross_attention(name: str) -> bool:
     return ".encoder." in name
 
 
+def is_own_cache(name: str) -> bool:
+    """Whether an input holds the keys or values of the decoder's own tokens, and so grows."""
+    return name.startswith(PAST) and not is_cross_attention(name)
+
+
+def present_name(past: str) -> str:
+    return PRESENT + past[len(PAST) :]
+
+
 def make_inputs(batch: int, past: int, length: int) -> Arrays:
     """Return the inputs that follow from the lengths alone."""
     positions = np.arange(past, past + length)
@@ -80,7 +89,7 @@ class OnnxDecoder:
         batch, wrap = len(next(iter(feeds.values()))), self._networks["decode"].wrap
         for name, (dtype, dims) in self._ports["decode"].items():
             if name.startswith(PAST):
-                length = positions if self._is_shared and not is_cross_attention(name) else 0
+                length = positions if self._is_shared and is_own_cache(name) else 0
                 self._state[name] = wrap(np.zeros((batch, dims[1], length, dims[3]), dtype))
         self._encoder_mask = feeds.get("attention_mask")
         if "encoder" in self._networks:

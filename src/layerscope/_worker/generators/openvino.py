@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import openvino
 
-from ..generation import GreedyLoop
-from ..onnx_decoder import OnnxDecoder, Values
-from . import Spec
-from . import openvino as plain
+from ..adapters import Spec
+from ..adapters import openvino as plain
+from .loop import GreedyLoop
+from .onnx_decoder import OnnxDecoder, Values
 
 if TYPE_CHECKING:
-    from . import Array
+    from ..adapters import Array
 
 
 class Adapter(GreedyLoop):

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..generation import GreedyLoop
-from . import Arrays, Json, Spec
-from . import torch as plain
+from ..adapters import Arrays, Json, Spec
+from ..adapters import torch as plain
+from .loop import GreedyLoop
 
 if TYPE_CHECKING:
-    from . import Array
+    from ..adapters import Array
 
 CACHES = ("cache", "past_key_values", "cache_params")
 
