@@ -1,7 +1,9 @@
 """Attention, LayerNorm as JAX writes it, and activations before a global max-pool."""
 
+import numpy as np
 import pytest
 from onnx import TensorProto
+from onnxruntime import InferenceSession
 
 from tests.onnx.sketch import Sketch
 from tests.optimizer.graphs import ints, normal
@@ -54,6 +56,37 @@ def test_attention_is_fused_where_the_keys_are_transposed_in_three_axes(made):
     mixed = g.MatMul(g.Softmax(g.Mul(g.MatMul(heads, keys), 0.01)), heads)
     g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), ints(3, 5, 8))
     assert "MultiHeadAttention" in made(g.model({"x": [3, 5, 8]}, 3), "fuse-attention")
+
+
+def test_a_query_with_only_masked_keys_gives_no_nan_where_the_original_gives_none(made, tmp_path):
+    g = Sketch()
+    heads = g.Transpose(g.Reshape("x", ints(0, 0, 2, 4)), perm=[0, 2, 1, 3])
+    scores = g.Mul(g.MatMul(heads, g.Transpose(heads, perm=[0, 1, 3, 2])), 0.01)
+    weights = g.Softmax(g.Add(scores, g.Where(g.Less("mask", 99.0), 0.0, -np.inf)))
+    mixed = g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights), heads)
+    g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), ints(0, 0, 8))
+    assert "IsNaN" not in made(g.model({"x": [1, 3, 8], "mask": [3, 3]}, 3), "fuse-attention")
+    feeds = {"x": normal(1, 3, 8), "mask": np.full((3, 3), 100, np.float32)}
+    assert np.isfinite(InferenceSession(tmp_path / "out.onnx").run(None, feeds)[0]).all()
+
+
+def rotary(halves_equal=True, negated=1):
+    g = Sketch()
+    angles = g.Concat("angles", "angles" if halves_equal else g.Neg("angles"), axis=-1)
+    cos, sin = (g.Unsqueeze(table, ints(1)) for table in (g.Cos(angles), g.Sin(angles)))
+    halves = [g.Slice("x", ints(start), ints(start + 4), ints(3)) for start in (0, 4)]
+    turned = g.Concat(g.Neg(halves[negated]), halves[1 - negated], axis=-1)
+    g.Add(g.Mul("x", cos), g.Mul(turned, sin))
+    return g.model({"x": ["n", 3, "s", 8], "angles": [1, "s", 4]}, 4)
+
+
+def test_a_rotary_embedding_is_fused_where_the_batch_shares_its_positions(made):
+    assert "RotaryEmbedding" in made(rotary(), "fuse-attention", sizes=SIZES)
+
+
+@pytest.mark.parametrize("changes", [{"halves_equal": False}, {"negated": 0}])
+def test_other_rotations_are_left(made, changes):
+    assert made(rotary(**changes), "fuse-attention") is None
 
 
 def moments_layernorm(axis=1, share=1 / 4, square_axis=None, kept=None):
