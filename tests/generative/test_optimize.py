@@ -73,7 +73,11 @@ def test_both_parts_of_an_encoder_decoder_are_judged_by_their_tokens(exported, t
     (_, model, _), output = exported("whisper"), tmp_path / "out.onnx"
     sounds = np.random.default_rng(0).standard_normal((6, 1, 8, 100), np.float32)
     report = layerscope.optimize(
-        model, output=output, int4=True, data=[{"input_features": one} for one in sounds]
+        model,
+        output=output,
+        int4=True,
+        keep_float="proj_out",
+        data=[{"input_features": one} for one in sounds],
     )
     assert bits_of(output) and bits_of(encoder_path(output))
     assert [check.subject for check in report.checks if check.name == "accuracy"] == [

@@ -1,7 +1,6 @@
 """The public function `export`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Unpack
 
 from layerscope import _runtimes
@@ -65,7 +64,7 @@ def export(
                 **vars(export_generator(generator, target, path, sources, dataset, samples))
             )
         except CacheExportError as error:
-            failures = (f"{error} A single pass was exported instead.",)
+            failures = (str(error),)
     with adapt_model(loaded, runtime, outputs, dynamic) as adapted:
         report = export_model(adapted.loaded, target, path, sources, dataset, samples, layers)
-    return Report(**vars(adapted.add_to(replace(report, warnings=(*failures, *report.warnings)))))
+    return Report(**vars(adapted.add_to(report, failures)))

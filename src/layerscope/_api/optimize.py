@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Unpack
 
@@ -97,14 +96,17 @@ def optimize(
     first = flags.data or DataOptions.parse(calibration)  # its first sample is the one timed
     loaded = samples.load_for_data(source, first)
     is_whole = _runtimes.RUNTIMES[target.runtime].generator and not (outputs or fix_shapes)
+    failures: tuple[str, ...] = ()
     if is_whole and (generator := find_generator(loaded, dynamic)):
         sources = list_input_files(loaded, calibration, input)
         _refuse_overwriting(loaded, file, sources)
         from layerscope._optimizer.generative.run import optimize_generator
 
-        with suppress(CacheExportError):  # then a single pass is optimised
+        try:
             report = optimize_generator(generator, file, flags, target, schedule, sources)
             return Report(**vars(report))
+        except CacheExportError as error:
+            failures = (str(error),)
     loaded, found = samples.attach_data(loaded, first.data) if first else (loaded, None)
     dataset, ranges = (found, None) if flags.data else (None, found)
     if dataset and calibration and not is_same_data(data, calibration):
@@ -112,7 +114,7 @@ def optimize(
     _refuse_overwriting(loaded, file, list_input_files(loaded, calibration, input, dataset))
     with adapt_model(loaded, "onnxruntime", outputs, dynamic) as adapted:
         report = optimize_model(adapted.loaded, file, flags, target, schedule, dataset, ranges)
-    return Report(**vars(adapted.add_to(report)))
+    return Report(**vars(adapted.add_to(report, failures)))
 
 
 def _onnx_runtime(runtime: str | None) -> str:

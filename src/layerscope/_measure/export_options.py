@@ -31,12 +31,17 @@ class AdaptedModel(NamedTuple):
     checks: tuple[Check, ...] = ()
     warnings: tuple[str, ...] = ()
 
-    def add_to(self, report: ReportData) -> ReportData:
+    def add_to(self, report: ReportData, failures: Sequence[str] = ()) -> ReportData:
+        """`failures` say why the model was not exported with its cache."""
+        warnings = (
+            *(f"{why} A single pass was exported instead." for why in failures),
+            *self.warnings,
+        )
         return replace(
             report,
             checks=(*self.checks, *report.checks),
             notes=tuple(dict.fromkeys((*self.notes, *report.notes))),
-            warnings=tuple(dict.fromkeys((*self.warnings, *report.warnings))),
+            warnings=tuple(dict.fromkeys((*warnings, *report.warnings))),
         )
 
 

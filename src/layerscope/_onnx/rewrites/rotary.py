@@ -27,7 +27,8 @@ def _is_turned(value: ir.Value, data: ir.Value) -> bool:
     if not join or len(join.inputs) != 2 or e.attribute(join, "axis") not in (-1, 3):
         return False
     negation, half = e.producer(join.inputs[0], "Neg"), sizes[3] // 2
-    halves = [_find_slice(part, data) for part in (join.inputs[1], negation and negation.inputs[0])]
+    parts = (join.inputs[1], negation.inputs[0] if negation else None)
+    halves = [_find_slice(part, data) for part in parts]
     return halves == [range(half), range(half, 2 * half)]
 
 
@@ -52,9 +53,8 @@ def _is_table(value: ir.Value, data: ir.Value) -> bool:
 
 def _has_equal_halves(value: ir.Value | None) -> bool:
     if (array := e.constant(value)) is not None:
-        return bool(
-            array.ndim and array.shape[-1] % 2 == 0 and np.array_equal(*np.split(array, 2, -1))
-        )
+        half = array.shape[-1] // 2 if array.ndim else 0
+        return half > 0 and np.array_equal(array[..., :half], array[..., half:])
     node = e.producer(value, "Concat", "Cos", "Sin", "Unsqueeze", "Gather", "Mul")
     if node is None or value is None:
         return False

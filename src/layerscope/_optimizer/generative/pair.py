@@ -1,6 +1,6 @@
 """Optimises an encoder and then its decoder. Both are judged by the tokens that result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from layerscope._base import units
 from layerscope._measure.export_generative import prepare_files
 from layerscope._measure.token_agreement import TokenEvaluator
 from layerscope._optimizer.generative.calls import DecoderCalls
+from layerscope._optimizer.int8.layers import check_patterns, find_paths, match_layers
 from layerscope._optimizer.options import OptimizeOptions
 from layerscope._optimizer.run import optimize_model
 from layerscope._readers.generative.files import DecoderFiles
@@ -75,15 +76,31 @@ class Pair:
                 lambda p: self._assemble(DecoderFiles(p, output.encoder, files.prefill)),
             )
             answers = self.calls.follow_encoder(data, tokens)
-        halved = replace(options, data=options.data and _halve_limit(options.data))
+        early, late = _divide_options(options, encoder, step)
         before = optimize_model(
-            encoder, output.encoder, halved, *timing, data, calibration, evaluator=first
+            encoder, output.encoder, early, *timing, data, calibration, evaluator=first
         )
-        after = optimize_model(step, output.decoder, options, *timing, answers, evaluator=second)
+        after = optimize_model(step, output.decoder, late, *timing, answers, evaluator=second)
         return _add_encoder(after, before)
 
     def _assemble(self, files: DecoderFiles) -> Job:
         return prepare_files(files, self.reference, self.target, self.folder)
+
+
+def _divide_options(
+    options: OptimizeOptions, encoder: Loaded, decoder: Loaded
+) -> tuple[OptimizeOptions, OptimizeOptions]:
+    """Give each part half of the time, and the patterns that name its own layers."""
+    options = replace(options, time_limit=options.time_limit and options.time_limit / 2)
+    first, second = (_find_matching(options.keep_float, part) for part in (encoder, decoder))
+    check_patterns([p for p in options.keep_float if p not in (*first, *second)], decoder)
+    data = options.data and _halve_limit(options.data)
+    return replace(options, data=data, keep_float=first), replace(options, keep_float=second)
+
+
+def _find_matching(patterns: Sequence[str], part: Loaded) -> tuple[str, ...]:
+    paths = find_paths(part) if patterns else {}
+    return tuple(pattern for pattern in patterns if match_layers([pattern], paths))
 
 
 def _halve_limit(data: DataOptions) -> DataOptions:

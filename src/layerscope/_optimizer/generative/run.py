@@ -48,7 +48,7 @@ def optimize_generator(
         files, reference, checks, notes = _as_files(generator, folder)
         data, calibration = (
             _open_data(files, generator.loaded.source, given)
-            for given in (options.data and options.data.data, options.calibration)
+            for given in (options.data.data if options.data else None, options.calibration)
         )
         sources = [
             *sources,

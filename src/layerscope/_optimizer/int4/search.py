@@ -149,12 +149,12 @@ class _Search:
         self._errors = {name: error for names, error in errors.items() for name in names}
         order = sorted(errors, key=lambda names: -(errors[names] ** 2) / self._sizes[names[0]])
         groups = filter(None, (frozenset(names) - self._kept for names in order))
-        return list(accumulate(groups, frozenset.union))
+        return list(accumulate(groups, lambda worst, more: worst | more))
 
     def _bisect(self, ladder: Sequence[_Mix], meter: AccuracyMeter) -> list[CandidateFile]:
         """Return the mixes that held, the smallest first. Each try halves the bytes in doubt."""
         sizes = [sum(self._sizes[name] for name in mix.floats or mix.wide) for mix in ladder]
-        low, high, found = 0, len(ladder), []
+        low, high, found = 0, len(ladder), list[CandidateFile]()
         for _ in range(_MAX_BISECTIONS):
             if low == high or not self._has_time():
                 break
