@@ -15,7 +15,8 @@ from layerscope._measure import accuracy
 from layerscope._onnx.quantization.plan import Operator, Topology
 from layerscope._optimizer.int8 import plans
 from layerscope._optimizer.int8.saturation import find_weight_bits
-from layerscope._optimizer.int8.savings import Profile, Savings
+from layerscope._optimizer.int8.savings import LayerTimes, Profile, Savings
+from layerscope._records import Kernel
 from layerscope._request import Target
 from tests.onnx.test_quantization import parse
 from tests.optimizer.graphs import normal, op_types, session
@@ -109,6 +110,19 @@ def test_int8_that_is_no_faster_is_not_written_unless_applied(search, clock, tmp
     assert op_types(tmp_path / "out.onnx").count("MatMulInteger") == 2
 
 
+def test_a_search_that_ran_out_of_time_blames_no_layer(search, monkeypatch):
+    calibrate = plans.PlanMaker.calibrate
+
+    def use_up_the_time(maker, samples):
+        calibrate(maker, samples)
+        maker._store.deadline.reached = True
+
+    monkeypatch.setattr(plans.PlanMaker, "calibrate", use_up_the_time)
+    report = search(time_limit=1000)
+    assert report.output_precision == "float32" and not report.layer_precisions
+    assert "int8 was skipped, as the time limit was reached" in report.warnings[0]
+
+
 def test_apply_that_the_limit_forbids_exits_1(search):
     report = search(apply="int8", keep_float="first,y")
     assert exit_status(report) == 1 and report.output_precision == "float32"
@@ -148,6 +162,17 @@ def test_a_layer_must_pay_for_its_conversions():
     assert slow.prune(frozenset("abc")) == {"a", "b"}
     slower = Savings(topology, savings.elements, savings.layers_us, edge_us=0.4)
     assert slower.prune(frozenset("abc")) == set()
+
+
+def test_an_activation_that_int8_does_not_fuse_is_charged_to_its_layer():
+    graph = SimpleNamespace(ops=[SimpleNamespace(name=name) for name in ("conv", "gate", "pool")])
+
+    def kernels(*rows):
+        return [Kernel("", None, "other", time, operators=operators) for time, operators in rows]
+
+    charge = LayerTimes({"conv"}).charge
+    assert charge(kernels((100, (0, 1)), (7, (2,))), graph) == {"conv": 100}
+    assert charge(kernels((30, (0,)), (90, (1,)), (7, (2,))), graph) == {"conv": 120}
 
 
 def test_weights_have_7_bits_only_where_the_processor_saturates(tmp_path):

@@ -86,6 +86,15 @@ def test_files_that_run_the_same_kernels_share_a_timing(optimize, clock, monkeyp
     assert {row.name: row.status for row in report.candidates}["onnx-ir"] == "skipped"
 
 
+@pytest.mark.parametrize("gains", [True, False])
+def test_the_plain_clean_up_is_timed_only_if_removing_work_gains_nothing(gains, optimize, clock):
+    clock.cost = lambda ops: 500 if gains and "Mul" not in ops else 1000
+    weights = {"w": normal(4, 4, 1, 1), "k": normal(1)}
+    report = optimize(program("i=Identity x; c=Conv i w; y=Mul c k", weights=weights))
+    assert (verdicts(report)["layerscope"] == "not timed") == gains
+    assert chosen(report).steps == ("fold-scales",) or not gains
+
+
 def test_a_rewrite_that_only_slows_is_left_out_of_the_others(optimize, clock):
     clock.cost = lambda ops: 1000 - 500 * ("Softplus" not in ops) + 200 * (ops.count("Conv") == 1)
     text = "s=Softplus x; t=Tanh s; m=Mul x t; c=Conv m w; y=Conv c v"

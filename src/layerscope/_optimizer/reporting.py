@@ -12,6 +12,7 @@ from layerscope._analysis.ratio import ratio_warnings
 from layerscope._base.errors import LayerscopeError
 from layerscope._optimizer import messages
 from layerscope._optimizer.accuracy import AccuracyMeter
+from layerscope._optimizer.accuracy_limit import check_held_out
 from layerscope._optimizer.candidates import CandidateFile, CandidateStore
 from layerscope._optimizer.engines import Engine
 from layerscope._optimizer.options import OptimizeOptions
@@ -42,9 +43,9 @@ def build_report(
     """`names` are those of the original and the result."""
     original, winner = store.original, result.winner
     checks = [*_check_result(store, winner, meter, names[1])]
-    for candidate in store.candidates:  # the other points of the trade-off
+    for candidate in (c for c in store.candidates if c is not winner):  # the rest of the trade-off
         if meter and meter.was_searched(candidate) and store.deadline.allows_step():
-            meter.check(candidate, candidate.name)
+            check_held_out(candidate, meter)
     rows, runs = _make_rows(store, winner, timer, meter)
     first, chosen = rows[0], rows[store.candidates.index(winner)]
     checks += messages.check_applied_steps(rows, winner, options, names[1])

@@ -33,7 +33,7 @@ def find_best_float(store: CandidateStore, options: OptimizeOptions, timer: Time
     base = cleaned if cleaned and cleaned.passed else original
     steps = _apply_together(store, base, options)
     if store.deadline.seconds and store.deadline.allows_step():  # so that there is a best so far
-        timer.time_once(_eligible(store, options, timer))
+        timer.time_once(_eligible(store, options, timer)[-1:])
     safe = _leave_out_each(store, base, steps)
 
     def find_entrants() -> list[CandidateFile]:

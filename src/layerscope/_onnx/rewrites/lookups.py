@@ -34,8 +34,9 @@ def _start_lookup(editor: Editor, node: ir.Node) -> Lookup | None:
     vectors, weight = node.inputs
     if editor.opset < 11 or weight is None or len(e.dims(weight) or ()) != 2:
         return None
-    source = e.producer(vectors, "Cast")
-    encoded = source.inputs[0] if source else vectors
+    encoded = vectors
+    while (cast := e.producer(encoded, "Cast")) is not None:  # every type holds 0 and 1
+        encoded = cast.inputs[0]
     if not e.producer(encoded, "Equal", "OneHot") or (matrix := e.constant(weight)) is None:
         return None
     if not e.used_once(weight) or not np.isfinite(matrix).all():  # 0 times infinity is NaN

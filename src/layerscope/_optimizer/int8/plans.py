@@ -6,17 +6,16 @@ from dataclasses import replace
 from math import inf
 
 from layerscope import _readers
-from layerscope._base import progress
+from layerscope._base import progress, units
 from layerscope._base.errors import LayerscopeError
 from layerscope._onnx.quantization.plan import Plan, Scheme
 from layerscope._optimizer.candidates import CandidateFile, CandidateStore
 from layerscope._optimizer.int8 import tasks
 from layerscope._optimizer.int8.layers import find_paths, match_layers
 from layerscope._optimizer.int8.saturation import find_weight_bits
-from layerscope._optimizer.int8.savings import Profile, Savings
+from layerscope._optimizer.int8.savings import LayerTimes, Profile, Savings
 from layerscope._optimizer.steps import Quantize
 from layerscope._optimizer.timing import Timer
-from layerscope._records import Graph, Kernel
 from layerscope._request import Feeds
 
 _PROFILED_RUNS = 10
@@ -25,7 +24,7 @@ _EDGE_FACTORS = (2.5, 1.0, 0.4)
 
 Of two plans that save about the same, the earlier is kept. It has fewer layers, and so less error.
 """
-_MIN_SAVING = 0.02
+MIN_SAVING = 0.02
 """The share of the latency below which a saving is not worth another candidate."""
 
 
@@ -49,12 +48,13 @@ class PlanMaker:
         self.savings: Savings | None = None
         self.weight_bits = 7
         self._matmul_scheme: Scheme = "dynamic"
-        self._fused_into: dict[str, str] = {}
+        self._layer_times = LayerTimes({op.name for op in self.layers})
         self._made: dict[tuple[frozenset[str], Scheme, bool], CandidateFile | None] = {}
 
     def calibrate(self, samples: Sequence[Feeds]) -> None:
         """Record the ranges and sizes of the tensors. This fills `macs` with the usable layers."""
-        progress.step(f"Calibrating on {len(samples) or 1} samples")
+        count = units.plural(len(samples), "sample")
+        progress.step(f"Calibrating on {count}" if samples else "Finding the sizes of the tensors")
         store, timer = self._store, self._timer
         found = store.child.call(tasks.calibrate_file, self.prepared.path, samples or [store.feeds])
         self._elements = {name: stats.elements for (name, _), stats in found.items()}
@@ -67,6 +67,7 @@ class PlanMaker:
             and (samples or op.kind == "matmul")
         }
         if self.macs:
+            progress.step("Testing whether the target takes 8-bit weights")
             with progress.details():
                 self.weight_bits = find_weight_bits(
                     timer.target, store.folder, timer.schedule.timeout
@@ -101,9 +102,13 @@ class PlanMaker:
         for factor in _EDGE_FACTORS:
             layers = replace(savings, edge_us=factor * savings.edge_us).prune(everything)
             gaps = (abs(savings.net(layers) - savings.net(other)) for other in choices)
-            if min(gaps) > _MIN_SAVING * self.latency:
+            if min(gaps) > MIN_SAVING * self.latency:
                 choices.append(layers)
         return {made: layers for layers in choices if (made := self.make(layers))}
+
+    def predict_saving(self, layers: Collection[str]) -> float:
+        """Return microseconds. If the layers were not profiled, their MACs stand in for those."""
+        return self.savings.net(layers) if self.savings else sum(map(self.macs.__getitem__, layers))
 
     def measured_saving(self, layer: str) -> float | None:
         return (
@@ -148,25 +153,9 @@ class PlanMaker:
                 graph, time_kernels = _readers.read(job.loaded), job.runtime.kernels
                 timeout = self._timer.schedule.timeout
                 kernels = time_kernels(job, graph, _PROFILED_RUNS, timeout) if time_kernels else ()
-                if layers := self._charge_layers(kernels, graph):
+                if layers := self._layer_times.charge(kernels, graph):
                     return Profile(sum(kernel.time_us or 0 for kernel in kernels), layers)
         return Profile(self.latency, {})
-
-    def _charge_layers(self, kernels: Sequence[Kernel], graph: Graph) -> dict[str, float]:
-        """Sum the kernels' time by layer.
-
-        An activation that shared a layer's kernel in the float model, which is profiled first,
-        stays part of that layer. In int8 it may run by itself and undo the layer's gain.
-        """
-        times: dict[str, float] = {}
-        for kernel in (kernel for kernel in kernels if not kernel.inserted):
-            names = [graph.ops[index].name for index in kernel.operators]
-            layers = [name for name in names if name in self.macs]
-            layers += [self._fused_into[name] for name in names if name in self._fused_into]
-            if layers:
-                times[layers[0]] = times.get(layers[0], 0) + (kernel.time_us or 0)
-                self._fused_into = dict.fromkeys(names, layers[0]) | self._fused_into
-        return times
 
 
 def _sum_layers(profile: Profile, names: Iterable[str]) -> float:

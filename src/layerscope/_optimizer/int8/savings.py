@@ -1,10 +1,11 @@
 """The time that int8 saves in each layer, and what the conversions around the layers cost."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from layerscope._onnx.quantization.plan import Topology
+from layerscope._records import Graph, Kernel
 
 _ASSUMED_SAVING = 0.5
 """The share of its time that a layer is assumed to save, if the runtime does not time it."""
@@ -21,6 +22,26 @@ class Profile(NamedTuple):
     def scale_to(self, total_us: float) -> "Profile":
         factor = total_us / self.total_us
         return Profile(total_us, {name: factor * time for name, time in self.layers_us.items()})
+
+
+class LayerTimes:
+    """Sums the time of kernels by layer, for the float model first and then for int8 ones.
+
+    An activation that shared a layer's kernel in float stays part of that layer. In int8 it may
+    run by itself, and undo the layer's gain.
+    """
+
+    def __init__(self, layers: Collection[str]) -> None:
+        self._owners = {name: name for name in layers}
+
+    def charge(self, kernels: Iterable[Kernel], graph: Graph) -> dict[str, float]:
+        times: dict[str, float] = {}
+        for kernel in (kernel for kernel in kernels if not kernel.inserted):
+            names = [graph.ops[index].name for index in kernel.operators]
+            if layer := next(filter(None, map(self._owners.get, names)), None):
+                times[layer] = times.get(layer, 0) + (kernel.time_us or 0)
+                self._owners = dict.fromkeys(names, layer) | self._owners
+        return times
 
 
 @dataclass(frozen=True)
@@ -60,10 +81,6 @@ class Savings:
         """Predict the time that quantising these layers saves, after the conversions."""
         converted = sum(self.elements.get(tensor, 0) for tensor in self.topology.edges(layers))
         return sum(self.layers_us[name] for name in layers) - self.edge_us * converted
-
-    def marginal(self, layer: str, layers: frozenset[str]) -> float:
-        """Predict the time that is lost if one of `layers` returns to float."""
-        return self.net(layers) - self.net(layers - {layer})
 
     def prune(self, layers: frozenset[str]) -> frozenset[str]:
         """Remove each layer, and each connected group of layers, that costs more than it saves."""

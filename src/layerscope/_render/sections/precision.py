@@ -10,7 +10,7 @@ MAX_ROWS = 15
 _REASONS: Mapping[FloatReason | None, str] = {
     "requested": "--keep-float names it",
     "accuracy": "int8 would cost too much accuracy",
-    "uncalibrated": "no sample reached it",
+    "uncalibrated": "no calibration sample reached it",
     "speed": "int8 is no faster, with its conversions",
 }
 
@@ -28,15 +28,16 @@ def precision_tables(report: ReportData) -> Iterator[Table]:
         Column("Error", lambda layer: optional(units.percent, layer.error)),
         Column("Saving", lambda layer: optional(_saving, layer.saving_us), spare=1),
     ]
-    caption = (
-        "Error is the output error with only this layer in int8. Saving is the measured time that "
-        "its kernel saves in int8, before any conversions."
-    )
+    shown, caption = floats[:MAX_ROWS], []
+    if any(layer.error is not None for layer in shown):
+        caption.append("Error is the output error with only this layer in int8.")
+    if any(layer.saving_us is not None for layer in shown):
+        caption.append("Saving is the measured time that it saves in int8, before any conversions.")
     if len(floats) > MAX_ROWS:
-        caption += f" These are the first {MAX_ROWS}; the JSON has all."
+        caption.append(f"These are the first {MAX_ROWS}; the JSON has all.")
     if floats:
         title = f"Layers that stay in float: {len(floats)} of {len(layers)}"
-        yield Table.of(title, columns, floats[:MAX_ROWS], caption)
+        yield Table.of(title, columns, shown, " ".join(caption))
 
 
 def _int4_tables(report: ReportData) -> Iterator[Table]:
