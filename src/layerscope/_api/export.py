@@ -60,9 +60,7 @@ def export(
     failures: tuple[str, ...] = ()
     if is_whole and (generator := find_generator(loaded, dynamic)):
         try:
-            return Report(
-                **vars(export_generator(generator, target, path, sources, dataset, samples))
-            )
+            return Report(**vars(export_generator(generator, target, path, sources, samples)))
         except CacheExportError as error:
             failures = (str(error),)
     with adapt_model(loaded, runtime, outputs, dynamic) as adapted:

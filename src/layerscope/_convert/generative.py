@@ -111,18 +111,24 @@ def _write_parts(loaded: Loaded, folder: Path) -> cache.Metadata:
 
 @contextmanager
 def _exportable(module: Any) -> Iterator[Any]:
-    """Yield the model with attention in plain operators, and restore the user's afterwards."""
+    """Yield the model with plain operators, and restore the user's afterwards."""
     import torch
 
     from layerscope._readers.pytorch.state import preserve_state
 
     model = as_float32(module)
     before = model.config._attn_implementation
+    experts = getattr(model.config, "_experts_implementation", None)
+    has_experts = any("Experts" in type(part).__name__ for part in model.modules())
     with silence(native=True), preserve_state(model, copy_values=False), torch.no_grad():
         model.set_attn_implementation("eager")
         try:
+            if experts and has_experts:  # the other forms loop over the chosen experts
+                model.set_experts_implementation("batched_mm")
             yield model
         finally:
+            if experts and has_experts:
+                model.set_experts_implementation(experts)
             model.set_attn_implementation(before)
 
 

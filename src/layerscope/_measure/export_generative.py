@@ -18,13 +18,13 @@ from layerscope._convert.generative import as_float32
 from layerscope._measure.accuracy_checks import judge_change
 from layerscope._measure.export import RANDOM_WEIGHTS
 from layerscope._measure.generation import generate_tokens
-from layerscope._measure.token_agreement import TokenEvaluator
+from layerscope._measure.token_agreement import TokenEvaluator, open_samples
 from layerscope._onnx.decoder_files import encoder_path
 from layerscope._onnx.file import onnx_files
 from layerscope._readers.generative import Generator, as_generator
 from layerscope._readers.generative.files import DecoderFiles, find_decoder_files
 from layerscope._records import Check, ReportData, Run
-from layerscope._request import Dataset, Feeds, Loaded, Source, Target
+from layerscope._request import Feeds, Loaded, Source, Target
 from layerscope._request.data import DataOptions
 from layerscope._request.lengths import DEFAULT_NEW_TOKENS, Lengths
 from layerscope._runtimes.generation import prepare_generator
@@ -58,7 +58,6 @@ def export_generator(
     target: Target,
     path: Path,
     sources: Sequence[PathLike],
-    dataset: Dataset | None = None,
     data: DataOptions | None = None,
 ) -> ReportData:
     """Write the decoder to `path` and any encoder beside it. None may replace one of `sources`."""
@@ -74,7 +73,8 @@ def export_generator(
         except RunError as error:
             raise RunError(f"{path} was not written. {error}") from error
         report = ReportData("export", output=str(path), notes=(*made.notes, _FREE))
-        if dataset and data:
+        if data:
+            dataset = open_samples(staged, loaded.source, data.data)
             evaluator = TokenEvaluator(
                 dataset, data, reference, generator.config.get("eos_token_id")
             )

@@ -4,21 +4,51 @@ Both models read the same tokens, so that one different choice does not change a
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 import numpy as np
 
+from layerscope import _readers
 from layerscope._analysis.metrics.scores import Scores
 from layerscope._analysis.metrics.task import share_equal
 from layerscope._analysis.metrics.tokens import NEXT_TOKEN
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
 from layerscope._measure.output_checks import open_as_reference
-from layerscope._request import Array, Dataset, Feeds
-from layerscope._request.data import DataOptions
+from layerscope._readers import samples
+from layerscope._readers.generative.files import DecoderFiles
+from layerscope._request import Array, Dataset, Feeds, Source
+from layerscope._request.data.options import Data, DataOptions
 from layerscope._request.dataset import Item
 from layerscope._sessions.job import Job
 from layerscope._sessions.session import Session
+
+MAX_TOKENS, MAX_ANSWERS = 12_000, 200
+"""The most of the data that is used: tokens for a decoder, and samples after an encoder."""
+
+
+def open_samples(files: DecoderFiles, source: Source, data: Data) -> Dataset:
+    """Open the samples of the first file, and keep a random part of very many."""
+    if files.prefill:
+        raise LayerscopeError(
+            f"{files.decoder.name} can't read a prompt, so it takes no samples. "
+            "Give the merged decoder, or the Hugging Face model as hf:NAME."
+        )
+    path = files.encoder or files.decoder
+    plain = Source(path, preprocess=source.preprocess, tokenizer=source.tokenizer)
+    with progress.details():
+        loaded = _readers.load(plain, run=True)
+    dataset = samples.open_dataset(loaded, data)
+    total, count = dataset.count(), MAX_ANSWERS
+    if not files.encoder:
+        sizes = accumulate(item.feeds["input_ids"].size for item in dataset.split(total)[0].items())
+        count = len(list(takewhile(lambda size: size <= MAX_TOKENS, sizes)))
+    if count >= total:
+        return dataset
+    note = f"{count:,} random samples of the {total:,} in {dataset.name} were used."
+    return replace(dataset.split(max(count, 2))[0], notes=(*dataset.notes, note))
 
 
 class Reading(NamedTuple):
@@ -83,7 +113,7 @@ class TokenEvaluator:
     def _start_feeds(self, item: Item) -> Feeds:
         usual = self._reference.feeds
         if "decoder_input_ids" not in usual:
-            return {"input_ids": item.feeds["input_ids"][:, :1]}
+            return {"input_ids": _read_text(item)[:, :1]}
         feeds = {name: item.feeds[name] for name in usual if name in item.feeds}
         if "attention_mask" in usual:
             feeds.setdefault("attention_mask", np.ones_like(feeds["input_ids"]))
@@ -93,12 +123,18 @@ class TokenEvaluator:
         feeds, lengths = self._start_feeds(item), self._reference.generation
         assert lengths
         if "decoder_input_ids" not in feeds:
-            read = np.roll(item.feeds["input_ids"], -1, 1)  # the last one is never fed
+            read = np.roll(_read_text(item), -1, 1)  # the last one is never fed
             return read, session.generate(feeds, read.shape[1], read, False)["tokens"]
         tokens = session.generate(feeds, lengths.new_tokens, None, False)["tokens"]
         ends = np.flatnonzero(tokens[0, 1:] == self._end_token)  # BART also begins with it
         tokens = tokens[:, : ends[0] + 2] if ends.size else tokens
         return tokens, tokens
+
+
+def _read_text(item: Item) -> Array:
+    """Return a sample's tokens without any padding."""
+    tokens, mask = item.feeds["input_ids"], item.feeds.get("attention_mask")
+    return tokens if mask is None else tokens[mask != 0][None]
 
 
 def _collect(scores: Mapping[int, tuple[float, float]]) -> Scores:

@@ -178,7 +178,7 @@ def _resize_feeds(
                 # An image of a pixel or two leaves empty tensors, on which runtimes misbehave.
                 shape[axis] = max(size, min(shape[axis], 32)) if len(shape) > 3 else size
         if tuple(shape) != spec.shape:
-            data = np.resize(spec.data, shape) if port.name in own else None
+            data = _resize_data(spec, shape) if port.name in own else None
             spec = replace(spec, shape=tuple(shape), data=data)
         specs.append(replace(spec, name=port.name))
     if cached:  # the mask's length follows from the others'
@@ -186,3 +186,11 @@ def _resize_feeds(
         if not ports.bind(graph, Source(None, rest)).open_ports():
             specs = list(rest)
     return make_feeds(ports.bind(graph, Source(None, tuple(specs))))
+
+
+def _resize_data(spec: InputSpec, shape: Sequence[int]) -> Array:
+    """Repeat the values. Those of a decoder's cache stay in their own head."""
+    if not (ports.CACHE_INPUT.match(spec.name or "") and spec.data.size):
+        return np.resize(spec.data, shape)
+    places = (np.arange(new) % old for new, old in zip(shape, spec.shape, strict=True))
+    return np.asarray(spec.data[np.ix_(*places)])

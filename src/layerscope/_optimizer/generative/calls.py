@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from layerscope import _readers
-from layerscope._base import progress
 from layerscope._measure.output_checks import open_reference
 from layerscope._measure.token_agreement import TokenEvaluator
 from layerscope._readers.generative.generator import decoder_prompt, extend_tokens
@@ -25,8 +24,7 @@ class DecoderCalls:
     """
 
     def __init__(self, generator: OnnxGenerator, feeds: Feeds, context: int, folder: Path) -> None:
-        with progress.details():
-            self._phases = generator.load_phases(feeds, context)
+        self._phases = generator.load_phases(feeds, context)
         self._feeds, self._context, self._folder = feeds, context, folder
 
     @property

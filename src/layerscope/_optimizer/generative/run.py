@@ -3,13 +3,11 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, takewhile
 from pathlib import Path
 
-from layerscope import _readers
-from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike, scratch_folder
 from layerscope._measure import export_generative as exporting
+from layerscope._measure.token_agreement import open_samples
 from layerscope._onnx.decoder_files import encoder_path
 from layerscope._onnx.file import onnx_files
 from layerscope._optimizer.engines import OWN_ENGINE
@@ -17,19 +15,14 @@ from layerscope._optimizer.generative.calls import DecoderCalls
 from layerscope._optimizer.generative.pair import Pair
 from layerscope._optimizer.options import OptimizeOptions
 from layerscope._optimizer.run import describe_random_weights, optimize_model
-from layerscope._readers import samples
 from layerscope._readers.generative import Generator
 from layerscope._readers.generative.files import DecoderFiles
 from layerscope._readers.generative.onnx import OnnxGenerator
 from layerscope._records import Check, ReportData
-from layerscope._request import Dataset, Schedule, Source, Target
-from layerscope._request.data.options import Data
+from layerscope._request import Schedule, Target
 from layerscope._request.lengths import DEFAULT_PROMPT
 from layerscope._runtimes.generation import prepare_generator
 from layerscope._sessions.job import Job
-
-MAX_TOKENS, MAX_ANSWERS = 12_000, 200
-"""The most of the data that is used: tokens for a decoder, and samples after an encoder."""
 
 
 def optimize_generator(
@@ -47,7 +40,7 @@ def optimize_generator(
     with scratch_folder() as folder:
         files, reference, checks, notes = _as_files(generator, folder)
         data, calibration = (
-            _open_data(files, generator.loaded.source, given)
+            None if given is None else open_samples(files.files, generator.loaded.source, given)
             for given in (options.data.data if options.data else None, options.calibration)
         )
         sources = [
@@ -97,25 +90,3 @@ def _as_files(
     job = exporting.prepare_files(exported.runs.files, reference, Target(""), folder)
     checks = exporting.check_tokens(f"{generator.loaded.name} as exported", reference, job, None)
     return exported.runs, job, checks, exported.job.notes
-
-
-def _open_data(generator: OnnxGenerator, source: Source, data: Data | None) -> Dataset | None:
-    """Open the samples of the first file, and keep a random part of very many."""
-    if data is None:
-        return None
-    if generator.files.prefill:
-        raise LayerscopeError(
-            f"{generator.files.decoder.name} can't read a prompt, so it takes no samples. "
-            "Give the merged decoder, or the Hugging Face model as hf:NAME."
-        )
-    path = generator.files.encoder or generator.files.decoder
-    plain = Source(path, preprocess=source.preprocess, tokenizer=source.tokenizer)
-    dataset = samples.open_dataset(_readers.load(plain, run=True), data)
-    total, count = dataset.count(), MAX_ANSWERS
-    if not generator.has_encoder:
-        sizes = accumulate(item.feeds["input_ids"].size for item in dataset.split(total)[0].items())
-        count = len(list(takewhile(lambda size: size <= MAX_TOKENS, sizes)))
-    if count >= total:
-        return dataset
-    note = f"{count:,} random samples of the {total:,} in {dataset.name} were used."
-    return replace(dataset.split(max(count, 2))[0], notes=(*dataset.notes, note))

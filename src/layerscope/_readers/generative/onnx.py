@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError
 from layerscope._onnx.file import read_structure
 from layerscope._readers import dispatch
@@ -78,7 +79,8 @@ class OnnxGenerator(Generator):
         return self._load(path, specs)
 
     def _load(self, path: Path, specs: list[InputSpec]) -> Loaded:
-        loaded = dispatch.load(Source(path, tuple(specs)), run=self.loaded.to_run)
+        with progress.details():
+            loaded = dispatch.load(Source(path, tuple(specs)), run=self.loaded.to_run)
         return replace(loaded, name=self.loaded.name, notes=())
 
     def count(self, feeds: Feeds, context: int) -> list[Graph]:

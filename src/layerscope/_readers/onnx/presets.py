@@ -1,4 +1,4 @@
-"""Finds the tokenizer or the sound processor that belongs to an ONNX file."""
+"""Finds the tokenizer or the processor that belongs to an ONNX file."""
 
 from functools import partial
 from pathlib import Path
@@ -6,8 +6,6 @@ from pathlib import Path
 from layerscope._onnx.file import read_structure
 from layerscope._readers.processors import load_processor
 from layerscope._request.data.layout import Presets
-
-_SPECTROGRAM = "input_features"
 
 
 def find_presets(path: Path) -> Presets:
@@ -19,7 +17,9 @@ def find_presets(path: Path) -> Presets:
     def locate(file: str) -> str | None:
         return source or next((str(f) for f in folders if (f / file).is_file()), None)
 
-    takes_sound = any(port.name == _SPECTROGRAM for port in model.graph.input)
-    location = locate("preprocessor_config.json") if takes_sound else None
-    processor = partial(load_processor, location, _SPECTROGRAM, False) if location else None
+    # Without a source, images and waves are prepared by --preprocess as for any other file.
+    media = ("input_features", "input_values", "pixel_values")[: None if source else 1]
+    name = next((port.name for port in model.graph.input if port.name in media), None)
+    location = locate("preprocessor_config.json")
+    processor = partial(load_processor, location, name, False) if location and name else None
     return Presets(tokenizer=locate("tokenizer.json"), processor=processor)
