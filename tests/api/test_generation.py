@@ -129,6 +129,33 @@ def test_an_encoder_is_a_phase_of_its_own(exported):
     assert report.models[2].totals.macs == 2 * (own + cross + 2 * 32 * 64) + HEAD
 
 
+def test_a_4_bit_file_is_counted_and_bounded_at_its_true_size(tmp_path):
+    report = layerscope.profile(generators.fused_decoder(tmp_path), prompt=6, generate=4, **QUICK)
+    (prefill, step), matrices = report.models, 32 * (64 + 32 + 96)
+    assert prefill.uncounted == step.uncounted == ()
+    assert step.totals.params == matrices + 96 * 32 + 2 * 32
+    assert prefill.totals.macs == 6 * (matrices + 2 * 32 * 6)
+    assert step.totals.macs == matrices + 2 * 32 * 8
+    kinds = {kernel.op: kernel.kind for kernel in report.runs[1].kernels if kernel.layers}
+    assert (kinds["MatMulNBits"], kinds["GroupQueryAttention"]) == ("matmul", "attention")
+    assert report.runs[1].kernel_sum_us and report.runs[0].roofline.min_latency_us is None
+    bound = report.runs[1].roofline
+    packed, scales, cache, logits = matrices / 2, 4 * matrices / 32, 2 * 4 * 7 * 16, 96 / 2
+    moved = bound.min_latency_us / 1e6 * bound.peak_bytes_per_s
+    assert moved == pytest.approx(packed + scales + cache + logits)
+
+
+def test_a_shared_cache_gives_the_same_logits(tmp_path):
+    job = job_of(generators.fused_decoder(tmp_path), "onnxruntime", Lengths(5, 8), tmp_path)
+    assert job.options["shared_cache"]
+    shared, copied = (
+        generate_tokens(job.with_options(shared_cache=is_shared), logits=True)["logits"]
+        for is_shared in (True, False)
+    )
+    assert shared.std(1).min() > 0
+    np.testing.assert_allclose(shared, copied, atol=1e-4)
+
+
 def test_llama_2_7b_in_int4_fits_a_raspberry_pi_5(tmp_path):
     sizes = {"max_position_embeddings": 4096, "dtype": "float16"}
     transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes).save_pretrained(tmp_path)

@@ -222,6 +222,13 @@ def test_llama_bench(text):
     ]
 
 
+def test_llama_bench_at_a_depth_has_that_context():
+    table = LLAMA_TABLE.replace("pp512", "pp8+tg8 @ d64").replace("tg128", "tg128 @ d4096")
+    mixed, decoding = (run.generation for run in parse_text(table, "log"))
+    assert (mixed.context, mixed.tokens_per_s, mixed.decoding_rate) == (64, 1024, None)
+    assert (decoding.context, decoding.decoding_rate) == (4096, 40)
+
+
 def test_a_damaged_row_of_llama_bench_is_warned_of():
     assert only_run(LLAMA_TABLE.replace("40.00", "4O.00")).unread_lines == 1
 

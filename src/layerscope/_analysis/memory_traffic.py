@@ -29,7 +29,9 @@ def read_weights(ops: Sequence[Op]) -> list[list[Tensor]]:
         is_quantized = any(is_integer(source) for source in sources[:1])
         if is_quantized and len(weights) == len(op.inputs) and op.kind not in CONTRACTIONS:
             stored.update(dict.fromkeys((t.name for t in op.outputs), sources))
-        found.append(_keep_chosen(op, sources) if op.kind in CONTRACTIONS else [])
+        only_looks_up = op.kind == "attention" and "products" not in op.attrs  # masks and angles
+        multiplies = op.kind in CONTRACTIONS and not only_looks_up
+        found.append(_keep_chosen(op, sources) if multiplies else [])
     return found
 
 

@@ -17,7 +17,9 @@ _HEADER = r"\btest\s(?:\|\s)?t/s"
 _TEST = r"(?:pp ?(\d{1,9}))?\+?(?:tg ?(\d{1,9}))?(?: @ d(\d{1,9}))?"
 _TITLES = {"model": "model_type", "backend": "backends", "threads": "n_threads", "t/s": "avg_ts"}
 # What is shown elsewhere, or is a result. Any other value that varies is added to the name.
-_NO_SETTINGS = r"model.*|size|params|backends?|n_(?:threads|prompt|gen)|test.*|.*_[nt]s|build_.*"
+_NO_SETTINGS = (
+    r"model.*|size|params|backends?|n_(?:threads|prompt|gen|depth)|test.*|.*_[nt]s|build_.*"
+)
 
 _PROMPT_RATE = (
     "Where a test has a prompt, llama-bench counts its tokens too in the tokens a second."
@@ -76,17 +78,24 @@ def _is_complete(row: _Row) -> bool:
     )
 
 
+def _read_count(row: _Row, key: str) -> int | None:
+    return int(row[key]) if re.fullmatch(r"[0-9]{1,9}", row.get(key, "")) else None
+
+
 def _make_run(row: _Row, varied: list[str], name: str) -> Run:
     """A test of the prompt alone ends where the first token would be chosen."""
     prompt, new, rate = int(row["n_prompt"]), int(row["n_gen"]), float(row["avg_ts"])
     settings = ", ".join(f"{key} {row[key]}" for key in varied if row.get(key))
-    threads = row.get("n_threads", "")
     return Run(
         (row.get("model_type") or name) + (f" ({settings})" if settings else ""),
         "llama-bench",
-        threads=int(threads) if re.fullmatch(r"[0-9]{1,6}", threads) else None,
+        threads=_read_count(row, "n_threads"),
         generation=Generation(
-            prompt, new, rescale(prompt / rate, 1e6) if rate and not new else None, rate
+            prompt,
+            new,
+            rescale(prompt / rate, 1e6) if rate and not new else None,
+            rate,
+            context=_read_count(row, "n_depth") or None,
         ),
         environment=drop_empty(backend=row.get("backends")),
         notes=(_PROMPT_RATE,) if prompt else (),

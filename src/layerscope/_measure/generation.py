@@ -76,5 +76,7 @@ def check_generation(
     except LayerscopeError as error:
         warning = f"The converted model's outputs were not checked: {error}"
         return replace(run, warnings=(*run.warnings, warning)), ()
-    checks = (outputs_check(run_title(run), expected, measured.outputs, run.precision),)
-    return warn_of_failures(run, checks), checks
+    check = outputs_check(run_title(run), expected, measured.outputs, run.precision)
+    if check.passed and not check.conclusive:
+        check = replace(check, message=f"{check.message}, without --prompt and --generate")
+    return warn_of_failures(run, [check]), (check,)

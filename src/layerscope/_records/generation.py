@@ -29,7 +29,7 @@ class Generation:
     `first_token_us` is the time to read the prompt. `tokens_per_s` is the rate of the new tokens
     after the first. For a row of llama-bench it is that row's own rate, of all its tokens.
     `samples_us` has the raw times of each phase. A run of a profile is one `phase`, with its
-    `parts`; its cache holds `context` tokens at the start.
+    `parts`. `context` counts the tokens that the cache holds at the start.
     """
 
     prompt_tokens: int
@@ -40,6 +40,12 @@ class Generation:
     phase: Phase | None = None
     context: int | None = None
     parts: tuple[Part, ...] = ()
+
+    @property
+    def decoding_rate(self) -> float | None:
+        """The tokens a second, unless llama-bench counted a prompt's tokens in them."""
+        is_apart = self.new_tokens and (self.first_token_us or not self.prompt_tokens)
+        return self.tokens_per_s if is_apart else None
 
 
 @dataclass(frozen=True, slots=True)

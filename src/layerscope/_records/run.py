@@ -196,12 +196,17 @@ def describe_run(run: Run) -> str:
     threads = plural(run.threads, "thread") if run.threads else None
     batch = f"batch {run.batch}" if run.batch and run.batch > 1 else None
     size = f"size {run.size}" if run.size else None
-    tokens = run.generation.prompt_tokens if run.generation else 0
-    prompt = f"prompt {tokens}" if tokens else None
-    known = (run.provider or run.device, threads, batch, size, prompt, run.precision)
+    lengths = _describe_lengths(run.generation) if run.generation else ()
+    known = (run.provider or run.device, threads, batch, size, *lengths, run.precision)
     remote = run.device if run.provider and run.device != "cpu" else None
     details = ", ".join(filter(None, (remote, *known)))
     return f"{run.runtime} ({details})" if details else run.runtime
+
+
+def _describe_lengths(generation: Generation) -> list[str]:
+    context = None if generation.phase else generation.context
+    lengths = {"context": context, "prompt": generation.prompt_tokens}
+    return [f"{name} {tokens}" for name, tokens in lengths.items() if tokens]
 
 
 def format_share(share: float) -> str:

@@ -123,9 +123,10 @@ def copy_overhead(context: RunContext) -> Iterator[Finding]:
         indices = [
             n for n in indices if part_of(context.kernels[n], context.parts) != "cache copies"
         ]
-    if not (context.timed and indices):
+    if not context.timed:
         return
-    if not (context.is_significant(indices, COPY_SHARE[context.unit]) or _top_type_copies(context)):
+    is_top = context.phase != "decode" and _top_type_copies(context)
+    if not (context.is_significant(indices, COPY_SHARE[context.unit]) or is_top):
         return
     if context.partial and not context.whole_us:  # a few rows of a model say nothing of its shares
         return

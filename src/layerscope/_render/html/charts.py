@@ -105,9 +105,9 @@ def _error_chart(report: ReportData) -> Iterator[Chart]:
 
 def _generation_chart(report: ReportData) -> Iterator[Chart]:
     dots = [
-        _Dot("", generation.prompt_tokens, generation.tokens_per_s, series)
+        _Dot("", (speed.context or 0) + speed.prompt_tokens, speed.decoding_rate, series)
         for run, series in zip(report.runs, short_titles(report.runs), strict=True)
-        if (generation := run.generation) and generation.tokens_per_s and generation.new_tokens
+        if (speed := run.generation) and speed.decoding_rate and not speed.phase
     ]
     hint = "Each new token reads the cache of all earlier ones, so a long context is slower."
     x, y = _Axis("Context in tokens", "count"), _Axis("Tokens a second", "rate")

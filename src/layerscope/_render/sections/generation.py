@@ -26,16 +26,16 @@ def whole_name(run: Run) -> str:
 def describe_speeds(runs: Sequence[Run]) -> Iterator[str]:
     """Give the highest rate of new tokens, or else of reading a prompt, and then the lowest."""
     rows = [(run, run.generation) for run in runs if run.generation]
-    writing = [row for row in rows if row[1].new_tokens and row[1].tokens_per_s] or rows
+    writing = [row for row in rows if row[1].decoding_rate] or rows
     ranked = sorted(writing, key=lambda row: -(row[1].tokens_per_s or 0))
     run, best = ranked[0]
     subject, wait = f"{whole_name(run)} on {describe_run(run)}", units.duration(best.first_token_us)
     if not best.tokens_per_s:
         yield f"{subject} gives its first token after {wait}"
         return
-    text = f"{subject} {'generates' if best.new_tokens else 'reads'} {_rate(best)}"
+    text = f"{subject} {'generates' if best.decoding_rate else 'processes'} {_rate(best)}"
     yield text + f", and its first token takes {wait}" * bool(
-        best.first_token_us and best.new_tokens
+        best.first_token_us and best.decoding_rate
     )
     if best.phase:
         yield _describe_step(*rows[-1])

@@ -113,6 +113,7 @@ def _measure_columns(report: ReportData, accuracy: list[Column[Run]]) -> list[Co
     return [
         Column.figure("MACs", units.count, macs, spare=5),
         Column("Median" if medians else "Typical", typical, value=lambda run: run.total_us),
+        speed("Context", units.exact, lambda generation: generation.context),
         speed("Prompt", units.exact, lambda generation: generation.prompt_tokens),
         speed("New tokens", units.exact, lambda generation: generation.new_tokens),
         speed("First token", units.duration, lambda generation: generation.first_token_us),
