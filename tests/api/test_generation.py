@@ -14,6 +14,7 @@ from layerscope import LayerscopeError, _readers
 from layerscope._convert.generative import export_generative
 from layerscope._measure.generation import generate_tokens, prepare_generation
 from layerscope._measure.latency import measure
+from layerscope._readers.generative import load_generator
 from layerscope._render import render
 from layerscope._request import Schedule, Source, Target
 from layerscope._request.lengths import Lengths
@@ -154,6 +155,24 @@ def test_a_shared_cache_gives_the_same_logits(tmp_path):
     )
     assert shared.std(1).min() > 0
     np.testing.assert_allclose(shared, copied, atol=1e-4)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_optimums_merged_whisper_starts_an_english_transcript(runtime, hub_file, tmp_path):
+    names = ("config.json", "onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx")
+    _, encoder, _ = (hub_file("Xenova/whisper-tiny", name) for name in names)
+    job = prepare_generation(
+        load_generator(Source(encoder), run=True).loaded,
+        Target(runtime, threads=1),
+        tmp_path,
+        Lengths(None, 3),
+    )
+    silence = {"input_features": np.full((1, 80, 3000), -1.5, np.float32)}
+    english, transcribe, no_timestamps = 50259, 50359, 50363
+    forced = np.array([[english, transcribe, no_timestamps]])
+    tokens = generate_tokens(job, silence, forced=forced)["tokens"]
+    assert tokens[0, 1:].tolist() == [transcribe, no_timestamps]
 
 
 def test_llama_2_7b_in_int4_fits_a_raspberry_pi_5(tmp_path):

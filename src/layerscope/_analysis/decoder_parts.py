@@ -28,9 +28,9 @@ def classify_operators(graph: Graph, has_head: bool = True) -> list[PartName]:
     linear = {index for index, op in enumerate(ops) if _is_linear(op)}
     assign("LoRA adapters", (index for adapter in find_lora_adapters(edges) for index in adapter))
     if has_head and graph.outputs:
-        last = [edges.producer[t.name] for t in graph.outputs[:1] if t.name in edges.producer]
-        assign("output head", _follow(last, edges.predecessors, linear.__contains__) & linear)
-    if has_head:
+        words = (graph.outputs[0].shape or ())[-1:]
+        heads = [index for index in linear if (ops[index].outputs[0].shape or ())[-1:] == words]
+        assign("output head", sorted(heads)[-1:])
         assign("cache copies", _find_cache_copies(graph, edges))
     cores = [
         i for i, op in enumerate(ops) if op.kind in ("attention", "matmul") and i not in linear
