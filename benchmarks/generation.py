@@ -1,6 +1,6 @@
 """Tokens a second of `bench --generate` against a plain decoding loop, with one thread.
 
-It downloads SmolLM2-135M-Instruct and whisper-tiny. Arguments choose runtimes, such as `openvino`.
+It downloads SmolLM2 and whisper-tiny. Arguments such as `whisper openvino` choose the rows.
 """
 
 import statistics
@@ -22,8 +22,9 @@ MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": (transformers.AutoModelForCausalLM, 128),
     "openai/whisper-tiny": (transformers.AutoModelForSpeechSeq2Seq, 1),
 }
+RUNTIMES = ("torch", "onnxruntime", "openvino")
 NEW_TOKENS = 32
-PAIRS = 3
+PAIRS = 5
 GENERATIONS = 3
 TOLERANCE = 0.1
 FEATURES = np.random.default_rng(0).standard_normal((1, 80, 3000), np.float32)
@@ -40,7 +41,8 @@ def torch_loop(model, prompt: int) -> Iterator[None]:
         state["encoder_outputs"] = model.get_encoder()(torch.from_numpy(FEATURES))
     for _ in range(NEW_TOKENS):
         result = model(**{name: tokens}, **state)
-        state.update({key: result[key] for key in ("cache", "past_key_values") if key in result})
+        cache = "cache" if "cache" in result else "past_key_values"
+        state[cache] = result[cache]
         tokens = result.logits[:, -1:].argmax(-1)
         yield
 
@@ -129,11 +131,14 @@ def compare(runtime: str, model, path: Path, prompt: int) -> str:
 def main() -> None:
     torch.set_num_threads(1)
     for name, (kind, prompt) in MODELS.items():
+        chosen = [r for r in RUNTIMES if all(word in f"{name} {r}" for word in sys.argv[1:])]
+        if not chosen:
+            continue
         model = kind.from_pretrained(name, dtype=torch.float32).eval()
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.onnx")
             layerscope.export(model, runtime="onnxruntime", output=path)
-            for runtime in sys.argv[1:] or ("torch", "onnxruntime", "openvino"):
+            for runtime in chosen:
                 print(f"{name} on {compare(runtime, model, path, prompt)}", flush=True)
 
 

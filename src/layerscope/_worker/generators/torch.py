@@ -55,10 +55,10 @@ class Calls:
 
     def decode(self, tokens: Array) -> torch.Tensor:
         result = self._module(**self.keywords(tokens))
-        cache = {name: result[name] for name in CACHES if name in result}
-        if not cache:
+        cache = next((name for name in CACHES if name in result), None)  # the others are aliases
+        if cache is None:
             raise RuntimeError("The model returns no key-value cache, so it can't decode with one.")
-        self._state.update(cache)
+        self._state[cache] = result[cache]
         logits: torch.Tensor = result.logits[:, -1]
         return logits
 
