@@ -14,7 +14,7 @@ from layerscope._analysis.outputs.comparison import outputs_check
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._base.files import PathLike, atomic_file, protect_inputs, scratch_folder
-from layerscope._convert.generative import as_float32
+from layerscope._convert.generative import CacheExportError, as_float32
 from layerscope._measure.accuracy_checks import judge_change
 from layerscope._measure.export import RANDOM_WEIGHTS
 from layerscope._measure.generation import generate_tokens
@@ -66,12 +66,7 @@ def export_generator(
         made = prepare_generator(generator, target, folder).job
         staged = _stage(made, Path(tempfile.mkdtemp(dir=folder), path.name))
         progress.step(f"Checking {path.name}")
-        reference = prepare_reference(generator, folder)
-        try:
-            job = prepare_files(staged, reference, Target(target.runtime), folder)
-            checks: Sequence[Check] = check_tokens(subject, reference, job, made.precision)
-        except RunError as error:
-            raise RunError(f"{path} was not written. {error}") from error
+        reference, job, checks = check_export(generator, staged, subject, made.precision, folder)
         report = ReportData("export", output=str(path), notes=(*made.notes, _FREE))
         if data:
             dataset = open_samples(staged, loaded.source, data.data)
@@ -89,6 +84,19 @@ def export_generator(
         warnings.append(f"{path} does not give the model's outputs. Do not deploy it.")
     notes = (*report.notes, *notes)
     return replace(report, checks=tuple(checks), notes=notes, warnings=tuple(warnings))
+
+
+def check_export(
+    generator: Generator, files: DecoderFiles, subject: str, precision: str | None, folder: Path
+) -> tuple[Job, Job, Sequence[Check]]:
+    """Generate with the model and with its files. Return the job of each, and the checks."""
+    try:
+        reference = prepare_reference(generator, folder)
+        job = prepare_files(files, reference, Target(""), folder)
+        return reference, job, _check_tokens(subject, reference, job, precision)
+    except RunError as error:
+        name = generator.loaded.name
+        raise CacheExportError(f"{name} can't generate with a cache in ONNX. {error}") from error
 
 
 def prepare_reference(generator: Generator, folder: Path) -> Job:
@@ -123,7 +131,7 @@ def prepare_files(files: DecoderFiles, like: Job, target: Target, folder: Path) 
     return replace(prepared.make_job(Lengths(None, like.generation.new_tokens)), feeds=like.feeds)
 
 
-def check_tokens(subject: str, reference: Job, job: Job, precision: str | None) -> list[Check]:
+def _check_tokens(subject: str, reference: Job, job: Job, precision: str | None) -> list[Check]:
     """Generate with both, and compare the scores and the choice of each token.
 
     The job reads the reference's tokens. If it chooses each of them too, it generates the same.

@@ -82,11 +82,10 @@ def _as_files(
     generator: Generator, folder: Path
 ) -> tuple[OnnxGenerator, Job, Sequence[Check], tuple[str, ...]]:
     """Return the model as ONNX and a job that generates with that. An export is checked first."""
-    reference = exporting.prepare_reference(generator, folder)
     if isinstance(generator, OnnxGenerator):
-        return generator, reference, (), ()
+        return generator, exporting.prepare_reference(generator, folder), (), ()
     exported = prepare_generator(generator, Target("onnxruntime"), folder)
     assert isinstance(exported.runs, OnnxGenerator)
-    job = exporting.prepare_files(exported.runs.files, reference, Target(""), folder)
-    checks = exporting.check_tokens(f"{generator.loaded.name} as exported", reference, job, None)
+    subject = f"{generator.loaded.name} as exported"
+    _, job, checks = exporting.check_export(generator, exported.runs.files, subject, None, folder)
     return exported.runs, job, checks, exported.job.notes
