@@ -113,7 +113,9 @@ def chain(*middle, **weights):
     return model(nodes, weights={name: np.asarray(value) for name, value in weights.items()})
 
 
-@pytest.mark.parametrize(("step", "cause"), [(0.002, "int8 clips"), (1.0, "int8 rounds")])
+@pytest.mark.parametrize(
+    ("step", "cause"), [(0.002, "int8 clips"), (0.25, "values coarsely"), (1.0, "values away")]
+)
 def test_a_bad_int8_range_is_told_apart(layers, step, cause):
     quantised = chain(
         node("Relu", ["a"], ["r"]),
@@ -207,6 +209,7 @@ def test_a_fault_in_another_runtimes_file(tmp_path, runtime, name):
     wrong = saved(net(w2=WEIGHTS["w2"].transpose(1, 0, 2, 3)), tmp_path / "wrong.onnx")
     report = layerscope.export(wrong, X, runtime=runtime, output=tmp_path / name, layers=True)
     assert len(errors(report)) >= 3 and not report.findings and not report.warnings
+    assert errors(report).keys() <= {layer.path for layer in report.layers}  # for the page
     a, b = (
         _readers.load(Source.of(path, X, {}), run=True)
         for path in (saved(net(), tmp_path / "a.onnx"), tmp_path / name)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from layerscope import _readers, _runtimes
+from layerscope._analysis.model import analyse
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._base.files import (
@@ -78,6 +79,7 @@ def export_model(
         runs, checks = judge_export(subject, run, written.job, checks, evaluator)
         report = ReportData("export", runs=runs, checks=checks, output=str(path))
         if layers:
+            report = replace(report, models=(analyse(_readers.read(job.loaded)),))
             report = add_layer_errors(report, job.loaded, written.job, dataset, folder)
         finals = [path.with_name(file.name) for file in written.files]
         protect_inputs(finals, sources, "-o")

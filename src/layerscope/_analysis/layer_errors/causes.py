@@ -96,7 +96,9 @@ def _find_int8_cause(want: Array, got: Array) -> Cause:
     if (len(levels) == 1 and got.size > 1) or (
         step and np.mean(np.abs(got - want) <= 0.75 * step) > 0.9
     ):
-        text = f"int8 rounds its values away: a typical one is {np.median(np.abs(want)):.2g}"
+        typical = np.median(np.abs(want[want != 0] if want.any() else want))
+        how = "coarsely" if 0 < step < typical else "away"
+        text = f"int8 rounds its values {how}: a typical one is {typical:.2g}"
         text += f", and the step is {step:.2g}." if step else f", and all become {levels[0]:.2g}."
         return Cause(text, f"{_KEEP_FLOAT} Or calibrate without the outliers.", True)
     return Cause(

@@ -105,14 +105,14 @@ function drawErrors(holder, width, { data: layers }) {
   const errors = layers.flatMap(([, own, accumulated]) => [floored(own), floored(accumulated)]);
   const { root, x, y, label, shareAt, left, right, bottom } = plot(holder, width, CHART_HEIGHT,
     { scale: across, show: show.count, title: "Layer, in running order" },
-    { scale: logScale([...errors, 2 * largest(errors)]), show: show.error, title: "Output error (logarithmic)" });
+    { scale: logScale([...errors, 4 * largest(errors)]), show: show.error, title: "Output error (logarithmic)" });
   const barWidth = Math.max(1, Math.min(14, (0.7 * (right - left)) / layers.length));
   layers.forEach(([, own], index) => own && root.append(
     svg("rect", { x: x(index + 1) - barWidth / 2, y: y(floored(own)), width: barWidth, height: bottom - y(floored(own)), fill: "var(--hot)" })));
   const corners = layers.flatMap(([, , error], index) => (error === null ? [] : `${x(index + 1)},${y(floored(error))}`));
   root.append(svg("polyline", { points: corners.join(" "), class: "line" }));
   const worst = layers.reduce((best, [, own], index) => (own > layers[best][1] ? index : best), 0), [name, most] = layers[worst];
-  if (most > FLOOR) label(x(worst + 1), y(most) - 6, worst < layers.length / 2 ? "start" : "end", name, "strong");
+  if (most > FLOOR) label(x(worst + 1), y(largest(errors)) - 6, worst < layers.length / 2 ? "start" : "end", name, "strong");
   const layerAt = (event) => layers[Math.max(0, Math.min(layers.length - 1, Math.floor(shareAt(event) * layers.length)))];
   withTip(root, (event) => {
     const [path, ...figures] = layerAt(event), [own, accumulated] = figures.map((error) => (error === null ? "NaN" : show.error(error)));

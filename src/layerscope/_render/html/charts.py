@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from layerscope._records import Kernel, ReportData, Run, describe_run, kernel_title
 from layerscope._render.blocks import printable
 from layerscope._render.document import detailed_model
-from layerscope._render.sections.best import find_best_trade_offs
+from layerscope._render.sections.best import find_best_trade_offs, round_accuracy
 from layerscope._render.sections.candidates import chosen_candidate
 from layerscope._render.sections.runs import short_titles
 
@@ -76,7 +76,7 @@ def _accuracy_chart(report: ReportData) -> Iterator[Chart]:
         _Dot(
             names[index],
             run.total_us,
-            accuracy.value,
+            round_accuracy(accuracy).value,
             f"{accuracy.metric} against the {accuracy.against}, {accuracy.samples:,} samples",
             id(run) in best,
             (accuracy.low, accuracy.high),

@@ -2,11 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
-from layerscope._records import Run
+from layerscope._records import Accuracy, Run
 
 T = TypeVar("T")
+
+
+def round_accuracy(accuracy: Accuracy) -> Accuracy:
+    """Keep the digits that are shown, so that a rounding error is no reason to be best."""
+    return replace(accuracy, value=round(accuracy.value, 4))
 
 
 def find_best_trade_offs(runs: Sequence[Run]) -> list[Run]:
@@ -14,7 +20,7 @@ def find_best_trade_offs(runs: Sequence[Run]) -> list[Run]:
 
     Only accuracies with the same metric, reference and number of samples are compared.
     """
-    scored = [(run, run.accuracy) for run in runs if run.accuracy and run.total_us]
+    scored = [(run, round_accuracy(run.accuracy)) for run in runs if run.accuracy and run.total_us]
     highest: dict[object, float] = {}
     found = []
     for run, accuracy in sorted(scored, key=lambda pair: (pair[0].total_us, -pair[1].value)):
