@@ -235,6 +235,20 @@ def _scatter(step: Step) -> Description:
     return "copy" if step.node.attrs.get("reduction", "none") == "none" else "elementwise", {}
 
 
+def _transpose(step: Step) -> Description:
+    order = step.node.attrs.get("perm")
+    return "copy", {"order": tuple(order)} if order else {}
+
+
+def _softmax(step: Step) -> Description:
+    """Before opset 13, all the axes from `axis` on are one."""
+    axis, result = step.node.attrs.get("axis", -1), step.outputs[0]
+    is_last = (
+        step.opset < 13 or not (result and result.shape) or axis in (-1, len(result.shape) - 1)
+    )
+    return "softmax", {} if is_last else {"across_rows": True}
+
+
 def _cast(step: Step) -> Description:
     return _VIEW if step.outputs[0] and step.outputs[0].base else ("copy", {})
 
@@ -277,7 +291,8 @@ OPERATORS: Mapping[str, Description | Describer] = {
     **_all(("SwiGLU", MS + "SwiGLU"), "elementwise", fused="silu"),
     **_all(("GeGLU",), "elementwise", fused="gelu"),
     "Clip": _clip,
-    **_all(("Softmax", "LogSoftmax", *microsoft("QLinearSoftmax BiasSoftmax")), "softmax"),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+    **_all(microsoft("QLinearSoftmax BiasSoftmax"), "softmax"),
     **dict.fromkeys(
         standard("MaxPool AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool")
         + standard("MaxRoiPool")
@@ -330,7 +345,7 @@ OPERATORS: Mapping[str, Description | Describer] = {
         "gather",
     ),
     **_all(
-        standard("Concat Split Pad Transpose Tile Expand DepthToSpace SpaceToDepth Col2Im Trilu")
+        standard("Concat Split Pad Tile Expand DepthToSpace SpaceToDepth Col2Im Trilu")
         + standard("CenterCropPad ReverseSequence OneHot EyeLike ConstantOfShape Range MaxUnpool")
         + standard("TensorScatter Pack Unpack SplitToSequence ConcatFromSequence Crop")
         + standard("MemcpyFromHost MemcpyToHost DynamicSlice StringConcat StringSplit")
@@ -340,6 +355,7 @@ OPERATORS: Mapping[str, Description | Describer] = {
         + classical("CastMap DictVectorizer FeatureVectorizer OneHotEncoder ZipMap"),
         "copy",
     ),
+    "Transpose": _transpose,
     **dict.fromkeys(("Cast", "CastLike"), _cast),
     **_all(
         tuple(RESHAPES | MEASURES)

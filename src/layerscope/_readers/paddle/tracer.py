@@ -143,8 +143,19 @@ class Tracer:
             return found[1]
         if not item._is_initialized() and not item.shape:
             return None
+        if twin := self._find_twin(item):
+            return twin
         self._constants += 1
         return self._declare(item, f"constant:{self._constants}", "constant")
+
+    def _find_twin(self, tensor: paddle.Tensor) -> Value | None:
+        """Adaptive pooling wraps its input in a new object, and calls no operator for that."""
+        for reference, value in reversed(self._values.values()) if has_values(tensor) else ():
+            other = reference() if value.role == "activation" else None
+            is_alike = other is not None and other.shape == tensor.shape and has_values(other)
+            if is_alike and tensor._is_shared_buffer_with(other):
+                return value
+        return None
 
     def _operator(
         self,

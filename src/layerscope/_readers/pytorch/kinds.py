@@ -49,8 +49,7 @@ _PLAIN: tuple[tuple[Kind, Mapping[str, object], str], ...] = (
         _nested_from_padded to_padded_tensor _nested_tensor_from_tensor_list"""),
     ("gather", {}, """embedding index _unsafe_index _unsafe_masked_index index_select gather take
         masked_select embedding_byte embedding_4bit"""),
-    ("softmax", {}, """_softmax _log_softmax _safe_softmax _masked_softmax _sparse_softmax
-        _sparse_log_softmax softmax"""),
+    ("softmax", {}, "_masked_softmax _sparse_softmax _sparse_log_softmax softmax"),
     ("normalization", {"statistics": "computed"}, """native_layer_norm native_group_norm layer_norm
         group_norm instance_norm _batch_norm_with_update _batch_norm_with_update_functional"""),
     ("normalization", {"statistics": "stored"}, """_native_batch_norm_legit_no_training
@@ -118,6 +117,19 @@ def _mean(call: Invocation) -> Description:
     return "reduction", {}
 
 
+def _permute(call: Invocation) -> Description:
+    order = list(range(call[0].dim()))
+    if call.schema.name.endswith("permute"):
+        order = [order[axis] for axis in call[1]]
+    elif order:
+        order[call[1]], order[call[2]] = order[call[2]], order[call[1]]
+    return "view", {"order": tuple(order)}
+
+
+def _softmax(call: Invocation) -> Description:
+    return "softmax", {} if call[1] in (-1, call[0].dim() - 1) else {"across_rows": True}
+
+
 def _upsample(call: Invocation) -> Description:
     method = re.split(r"\d|_exact", call.schema.name.partition("upsample_")[2])[0]
     return "resize", {"taps": _TAPS[method]}
@@ -178,6 +190,8 @@ _BY_PATTERN: tuple[tuple[str, Rule], ...] = (
     (r"(native|cudnn|miopen)_batch_norm|_native_batch_norm_legit(_functional)?", _batch_norm),
     (r"(mkldnn_|quantized_|fractional_|_?adaptive_)*(max|avg)_pool\dd(_with_indices)?", _pool),
     (r"mean", _mean),
+    (r"_(log_|safe_)?softmax", _softmax),
+    (r"permute|transpose", _permute),
     (r"_?upsample_(nearest(_exact)?|(bi|tri)?linear|bicubic|lanczos)\dd(_aa)?", _upsample),
     (r"grid_sampler_\dd|cudnn_grid_sampler", _grid_sample),
     (r"_fft_(r2c|c2r|c2c)", _fourier),

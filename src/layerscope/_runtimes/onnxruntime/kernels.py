@@ -15,13 +15,14 @@ from typing import Any
 from onnx import NodeProto, defs
 
 from layerscope import _readers
+from layerscope._analysis.adjacency import Adjacency
 from layerscope._analysis.matching.by_hints import assign_kernels_to_ops, map_to_source_graph
 from layerscope._analysis.matching.partitions import fill_partitions
 from layerscope._logs.arrays import JsonObject
 from layerscope._logs.onnxruntime import trace_kernels
 from layerscope._onnx.file import onnx_files, read_structure
 from layerscope._onnx.stamps import STAMP, remove_stamps, write_stamped_copy
-from layerscope._records import Graph, Kernel, Kind
+from layerscope._records import CONTRACTIONS, Graph, Kernel, Kind
 from layerscope._request import Loaded
 from layerscope._sessions.job import Job
 from layerscope._sessions.opening import trace_job
@@ -41,8 +42,11 @@ def _assign_by_stamps(
     plain = names.difference(originals.values())  # the ports, and nodes in branches and loops
     known = {name: name for name in plain} | dict(originals)
     user = {name: node for node in reversed(nodes) for name in node.input}
+    maker = {name: node for node in nodes for name in node.output}
+    adjacency = Adjacency(graph)
     hints = [
-        _names(kernel, node, user, known)
+        _find_nameless_activation(kernel, node, maker, known, adjacency)
+        or _names(kernel, node, user, known)
         for kernel, node in zip(kernels, _nodes_of(kernels, nodes), strict=True)
     ]
     if partitions := [index for index, kernel in enumerate(kernels) if "part" in kernel.details]:
@@ -90,6 +94,30 @@ def _names(
             break
         texts = [node.name, *node.output]
     return found
+
+
+def _find_nameless_activation(
+    kernel: Kernel,
+    node: NodeProto | None,
+    maker: Mapping[str, NodeProto],
+    known: Mapping[str, str],
+    adjacency: Adjacency,
+) -> list[str]:
+    """Name the first activation after the kernel's producer, if the kernel keeps no name.
+
+    That is so for a GELU that was fused from its parts and then moved into the blocked layout.
+    """
+    if kernel.kind != "activation" or node is None or node.input[0] not in maker:
+        return []
+    if any(STAMP.search(text) or text in known for text in (kernel.name, *node.output)):
+        return []
+    tensors = [known[stamp] for stamp in STAMP.findall(maker[node.input[0]].name)]
+    for _ in range(_MAX_HOPS):
+        ops = [adjacency.ops[n] for name in tensors for n in adjacency.consumers.get(name, ())]
+        if found := [op.name for op in ops if op.kind == "activation"]:
+            return found[:1]
+        tensors = [t.name for op in ops if op.kind not in CONTRACTIONS for t in op.outputs]
+    return []
 
 
 def _select_runs(events: Sequence[JsonObject], count: int) -> list[JsonObject]:
