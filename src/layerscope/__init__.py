@@ -13,6 +13,7 @@ from layerscope._base.gc import pause_gc
 if TYPE_CHECKING:
     from layerscope._analysis.cost import register_cost
     from layerscope._api.bench import bench
+    from layerscope._api.characterize import characterize
     from layerscope._api.compare import compare
     from layerscope._api.explain import explain
     from layerscope._api.export import export
@@ -27,6 +28,7 @@ __all__ = [
     "LayerscopeError",
     "Report",
     "bench",
+    "characterize",
     "compare",
     "explain",
     "export",

@@ -57,7 +57,10 @@ def parse_budget(budget: Budget | None, *, timed: bool, has_data: bool = False) 
             raise LayerscopeError(f"The budget names {name} twice. Give each limit once.")
         limits[name] = float(Decimal(found[1]) * _SCALES[name][found[2]])
     if "latency" in limits and not timed:
-        raise LayerscopeError("A latency budget needs a measurement. Use bench or profile for it.")
+        raise LayerscopeError(
+            "A latency budget needs a measurement. Use bench or profile for it, or give --chip a "
+            "profile to predict it."
+        )
     if "accuracy" in limits and not has_data:
         raise LayerscopeError("An accuracy budget needs samples. Use bench or profile with --data.")
     return limits
@@ -126,6 +129,9 @@ def _run_figure(name: str, run: Run, model: Model | None) -> _Figure:
 
 def _model_figure(name: str, model: Model, precision: str | None) -> _Figure:
     totals = model.totals
+    if name == "latency" and model.prediction:
+        meaning = f" (the upper end of the prediction for {model.prediction.chip})"
+        return _Figure(model.prediction.high_us, meaning, bool(model.uncounted))
     if name != "memory":
         inexact = name != "params" and bool(model.uncounted)
         return _Figure(getattr(totals, name, None), lower_bound=inexact)

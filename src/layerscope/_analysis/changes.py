@@ -21,6 +21,7 @@ a little more, so that is held only where it is named."""
 
 # A layer's time is listed when it moves by this share of itself, and this share of the whole.
 _OWN_SHARE, _WHOLE_SHARE = 0.2, 0.01
+_PREDICTED = "predicted latency"
 
 
 class Side(NamedTuple):
@@ -55,6 +56,7 @@ def _figures(side: Side) -> dict[str, float | None]:
         | measured
         | {"kernel_sum_us": run.kernel_sum_us if run and not run.partial else None}
         | {"latency_us": run.total_us if run else None}
+        | {"predicted_us": side.model.prediction.latency_us if side.model.prediction else None}
     )
 
 
@@ -150,8 +152,8 @@ def regression_checks(
         elif name == "latency" and latency:
             checks.append(_check_latency(b.model.name, latency, limit))
             continue
-        elif name == "macs" and (a.model.uncounted or b.model.uncounted):
-            passed, message = False, "macs is only a lower bound: operators are uncounted"
+        elif label in ("macs", _PREDICTED) and (a.model.uncounted or b.model.uncounted):
+            passed, message = False, f"{label} is only a lower bound: operators are uncounted"
         else:
             passed = after <= before * (1 + limit + 1e-12)
             message = f"{label} {_moved(before, after)}, {_against(passed, limit)}"
@@ -164,6 +166,9 @@ def regression_checks(
 def _held_figure(name: str, a: Side, b: Side) -> tuple[str, float | None, float | None]:
     before, after = _figures(a), _figures(b)
     key = {"latency": "latency_us", "memory": "peak_memory_bytes"}.get(name, name)
+    sources = {side.model.prediction and side.model.prediction.source for side in (a, b)}
+    if name == "latency" and not (a.run or b.run) and len(sources) == 1 and None not in sources:
+        return _PREDICTED, before["predicted_us"], after["predicted_us"]
     if name == "latency" and not (before[key] and after[key]):  # some logs print no total
         return "latency (sum of the kernels)", before["kernel_sum_us"], after["kernel_sum_us"]
     if name != "memory":

@@ -58,7 +58,7 @@ def parse_precision(text: str | None) -> str | None:
 
 def lookup_chip(name: str) -> Chip | None:
     """Find a chip in the user's table or ours, ignoring case and punctuation."""
-    return next((chip for chip in list_chips() if _key(name) in _keys(chip)), None)
+    return next((chip for chip in list_chips() if chip_key(name) in _keys(chip)), None)
 
 
 def list_chips() -> list[Chip]:
@@ -74,8 +74,9 @@ def find_chip(name: PathLike) -> Chip:
     if not (text.endswith(".toml") or os.path.isfile(text)):
         names = ", ".join(dict.fromkeys(chip.name for chip in list_chips()))
         raise LayerscopeError(
-            f"No chip is called '{text}'. Use one of {names}; or put your chip's rates in a "
-            f"TOML file and give its path. {_EXAMPLE}"
+            f"No chip is called '{text}'. Use one of {names}; or a profile, of which layerscope "
+            "doctor lists those that are built in; or put your chip's rates in a TOML file and "
+            f"give its path. {_EXAMPLE}"
         )
     chips = _read_table(text)
     if len(chips) != 1:
@@ -86,12 +87,12 @@ def find_chip(name: PathLike) -> Chip:
     return chips[0]
 
 
-def _key(name: str) -> str:
+def chip_key(name: str) -> str:
     return re.sub(r"[-_ ]", "", name.lower())
 
 
 def _keys(chip: Chip) -> set[str]:
-    return {_key(name) for name in (chip.name, *chip.aliases)}
+    return {chip_key(name) for name in (chip.name, *chip.aliases)}
 
 
 def _read_table(path: PathLike) -> list[Chip]:

@@ -8,6 +8,8 @@ other elementary operation (an add, a comparison, an exp). Each formula's docstr
     bias      whether a bias is added to each result
     fused     the name of an activation applied to each result
     has_body  it is a branch or a loop, whose work is that of the operators inside it
+    order     it is a transposition, whose result has these axes of its input
+    across_rows  it is a softmax along another axis than the last
     observed  its results' shapes could not be inferred, and come from a run or from the file
 """
 

@@ -110,6 +110,7 @@ class _Sums:
     read: int | None
     written: int | None
     live: int | None
+    predicted_us: float | None
 
 
 def _sums(parts: Sequence[Operator | Layer]) -> _Sums:
@@ -117,7 +118,7 @@ def _sums(parts: Sequence[Operator | Layer]) -> _Sums:
     macs = flops = 0
     read: int | None = 0
     written: int | None = 0
-    live = None
+    live = time = None
     for part in parts:
         macs += part.macs or 0
         flops += part.flops or 0
@@ -126,7 +127,9 @@ def _sums(parts: Sequence[Operator | Layer]) -> _Sums:
         written = None if written is None or more is None else written + more
         if live is None or (part.live_bytes or 0) > live:
             live = part.live_bytes
-    return _Sums(macs, flops, read, written, live)
+        if part.predicted_us is not None:
+            time = (time or 0) + part.predicted_us
+    return _Sums(macs, flops, read, written, live, time)
 
 
 def _layer(node: _Node, children: list[Layer]) -> Layer:
@@ -170,6 +173,7 @@ def _layer(node: _Node, children: list[Layer]) -> Layer:
         own_macs=own_total.macs,
         own_flops=own_total.flops,
         uncounted=uncounted,
+        predicted_us=total.predicted_us,
     )
 
 

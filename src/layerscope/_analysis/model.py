@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from math import prod
+from typing import NamedTuple
 
 from layerscope._analysis.cost import cost, total_bytes, traffic
 from layerscope._analysis.layers import build_layers
@@ -18,6 +19,7 @@ from layerscope._records import (
     Op,
     Operator,
     Port,
+    Prediction,
     Totals,
     Training,
     Uncounted,
@@ -28,11 +30,21 @@ OPTIMIZER_STATES = {"sgd": 0, "sgd_momentum": 1, "adam": 2}
 """Tensors that each optimiser keeps for a trainable parameter, in that parameter's dtype."""
 
 
+class Predicted(NamedTuple):
+    """A prediction, and each operator's part. A fused operator's is with the one before it."""
+
+    prediction: Prediction
+    operators_us: Sequence[float]
+
+
 @pause_gc()
-def analyse(graph: Graph, *, list_weights: bool = False) -> Model:
+def analyse(
+    graph: Graph, *, list_weights: bool = False, predicted: Predicted | None = None
+) -> Model:
     live = live_bytes(graph)
     sources: dict[str, str] = {}
-    operators = tuple(map(_operator, graph.ops, live, repeat(sources)))
+    times = predicted.operators_us if predicted else repeat(None)
+    operators = tuple(map(_operator, graph.ops, live, repeat(sources), times))
     layers = build_layers(graph, operators)
     peak = None if None in live else max(operators, key=lambda o: o.live_bytes or 0, default=None)
     params = [weight for weight in graph.weights if not weight.buffer]
@@ -68,10 +80,11 @@ def analyse(graph: Graph, *, list_weights: bool = False) -> Model:
         warnings=graph.warnings
         + _nonfinite_warnings(graph.weights)
         + _denormal_warnings(graph.weights),
+        prediction=predicted.prediction if predicted else None,
     )
 
 
-def _operator(op: Op, live: int | None, sources: dict[str, str]) -> Operator:
+def _operator(op: Op, live: int | None, sources: dict[str, str], time: float | None) -> Operator:
     """Cost an operator, and add its outputs to `sources`.
 
     `sources` maps a tensor to the output that holds its latest values. That is the tensor itself,
@@ -101,6 +114,7 @@ def _operator(op: Op, live: int | None, sources: dict[str, str]) -> Operator:
         inputs=inputs,
         outputs=tuple([tensor.name for tensor in op.outputs]),
         dtype=op.outputs[0].dtype if op.outputs else None,
+        predicted_us=None if macs is None else time,
     )
 
 

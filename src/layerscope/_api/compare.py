@@ -1,10 +1,12 @@
 """The public function `compare`."""
 
+from dataclasses import replace
 from typing import Unpack
 
 from layerscope import _runtimes
 from layerscope._analysis.changes import parse_regression
 from layerscope._api.compare_reports import compare_reports, is_report
+from layerscope._api.predictions import choose_profile, compare_predictions
 from layerscope._api.report import Report
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
@@ -46,6 +48,7 @@ def compare(
     differ, and a rise beyond `max_regression` ("5%"), are failed `report.checks`. With `data`, each
     run has its accuracy, and the drop decides the check of a lossy change or under a `max_drop`.
     `layers` adds `report.comparison.layer_errors`, and findings for the layers that do the harm.
+    With a profile as `chip`, nothing is run, and each model has a `prediction`.
     """
     limits, schedule = parse_regression(max_regression), Schedule(warmup, runs, timeout)
     named = _runtimes.check_name(runtime) if runtime else ""
@@ -59,10 +62,19 @@ def compare(
             )
         return compare_reports(a, b, limits)
     sources = [Source.of(model, input, options) for model in (a, b)]
+    flags = {"warmup": warmup, "runs": runs, "data": samples, "layers": layers}
+    if profile := choose_profile(chip, vars(target) | flags | {"chip": None}):
+        return compare_predictions(sources[0], sources[1], profile, limits)
     for source in sources:
         try_load_in_subprocess(source, timeout)
     pair, datasets = load_pair_with_data(sources[0], sources[1], samples)
     report = compare_models(
         pair, target, schedule, limits, ignore_outputs, datasets, samples, layers
     )
+    if chip and not any(_runtimes.RUNTIMES[run.runtime].toolkit for run in report.runs):
+        warning = (
+            f"The models were timed on {device}, and --chip {chip} was not used. To predict their "
+            "times, give a profile and no flags for measuring. layerscope doctor lists profiles."
+        )
+        report = replace(report, warnings=(*report.warnings, warning))
     return Report(**vars(report))

@@ -8,6 +8,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from layerscope import _devices
+from layerscope._analysis.prediction.catalog import list_boards
+from layerscope._analysis.prediction.profile import Profile
 from layerscope._base.errors import RunError, install_command
 from layerscope._devices import adb, facts, ssh
 from layerscope._devices.device import SHORT_TIMEOUT_S, run_client
@@ -26,7 +28,7 @@ class Item(NamedTuple):
 
 
 def doctor(devices: Sequence[str] = ()) -> dict[str, list[Item]]:
-    """List the runtimes, devices and runners. Only the named `devices` are contacted."""
+    """List the runtimes, devices, runners and profiles. Only the named `devices` are contacted."""
     targets = [Target("", name) for name in devices]
     asked = [_examine_device(target.device) for target in targets if target.is_remote]
     known = [Item("cpu", True, host.processor()), *_gpus(), *_phones(), _ssh()]
@@ -34,6 +36,7 @@ def doctor(devices: Sequence[str] = ()) -> dict[str, list[Item]]:
         "runtimes": list(map(_examine_runtime, RUNTIMES.values())),
         "devices": list({item.name: item for item in known + asked}.values()),
         "runners": list(_runners()),
+        "profiles": list(map(_describe_profile, list_boards())),
     }
 
 
@@ -48,6 +51,11 @@ def _examine_runtime(runtime: Runtime) -> Item:
     can_convert = not runtime.converter or importlib.util.find_spec(runtime.converter)
     remedy = None if can_convert else f"To convert models: {install}"
     return Item(runtime.name, True, next(iter(versions), None), remedy)
+
+
+def _describe_profile(profile: Profile) -> Item:
+    error = f"median error {profile.errors.median:.0%}"
+    return Item(profile.name, True, f"{profile.describe_runtime()}, {error}")
 
 
 def _gpus() -> list[Item]:

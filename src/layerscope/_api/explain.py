@@ -6,12 +6,14 @@ from typing import Unpack
 
 from layerscope._analysis.chips import parse_precision
 from layerscope._analysis.kernels import add_logged_costs, sum_kernel_macs
+from layerscope._analysis.prediction.catalog import parse_chip
 from layerscope._analysis.roofline import rate_text, whole_us
 from layerscope._api.report import Report
 from layerscope._base.errors import LayerscopeError
 from layerscope._base.files import PathLike
 from layerscope._logs import read_log
-from layerscope._measure.advice import add_findings, find_traits, parse_chip
+from layerscope._measure.advice import add_findings, find_traits
+from layerscope._measure.expectations import add_expectations
 from layerscope._records import Graph, Run, View
 from layerscope._render.rows import check_view
 from layerscope._request import ModelOptions, Source
@@ -39,7 +41,7 @@ def explain(
     table that states none. `top` is how many of the slowest kernels are printed.
     """
     view = check_view(View(top=top), timed=True)
-    peaks, total_macs = parse_chip(chip, precision), _parse_macs(macs)
+    (peaks, profile), total_macs = parse_chip(chip, precision), _parse_macs(macs)
     if not isinstance(log, str | os.PathLike):
         raise LayerscopeError('Give the log as a path, or as "-" for standard input.')
     source = Source.of(model, input, options)
@@ -68,6 +70,8 @@ def explain(
     report = add_findings(
         report, graph=graph, loaded=loaded, chip=peaks, precision=precision, macs=total_macs
     )
+    if profile and (graph or not peaks):
+        return add_expectations(report, graph, profile)
     return replace(report, notes=(*report.notes, *_ask_for_flags(report, total_macs)))
 
 

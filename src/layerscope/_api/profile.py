@@ -3,11 +3,13 @@ from typing import Unpack
 from layerscope import _readers, _runtimes
 from layerscope._analysis.budget import Budget, parse_budget
 from layerscope._analysis.model import analyse
+from layerscope._analysis.prediction.catalog import parse_chip
 from layerscope._api.limits import add_budget_checks
 from layerscope._api.report import Report
 from layerscope._base.files import PathLike, scratch_folder
 from layerscope._measure.accuracy_checks import add_row_accuracy, plan_accuracy
-from layerscope._measure.advice import add_findings, parse_chip
+from layerscope._measure.advice import add_findings
+from layerscope._measure.expectations import add_expectations
 from layerscope._measure.kernels import add_kernels, find_rewrites, recount_profiled_run
 from layerscope._measure.latency import measure
 from layerscope._measure.output_checks import check_conversion
@@ -67,6 +69,9 @@ def profile(
     samples = DataOptions.parse(data, metric, classes=classes)
     limits = parse_budget(budget, timed=True, has_data=samples is not None)
     named = _runtimes.check_name(runtime) if runtime else ""
+    peaks, expected = parse_chip(chip, precision)
+    if expected and not peaks:
+        chip = expected.environment.get("chip")  # which a toolkit builds for
     target = Target(
         named,
         device,
@@ -80,7 +85,6 @@ def profile(
         calibration,
         provider=provider,
     )
-    peaks = parse_chip(chip, precision)
     source = Source.of(model, input, options)
     try_load_in_subprocess(source, timeout)
     if lengths:
@@ -108,4 +112,4 @@ def profile(
         target=job.target,
         rewrites=rewrites,
     )
-    return add_budget_checks(report, limits, strict)
+    return add_budget_checks(add_expectations(report, graph, expected), limits, strict)

@@ -90,7 +90,7 @@ def load(path: PathLike) -> Report:
     try:
         data = codec.decode(ReportData, content)
         check_integrity(data)
-        check_view(data.view, timed=True)
+        check_view(data.view, timed=True, predicted=True)
     except (ValueError, LayerscopeError) as error:
         raise LayerscopeError(f"{file} is a damaged report ({error}). {remedy}") from error
     return Report(**{field.name: getattr(data, field.name) for field in fields(data)})

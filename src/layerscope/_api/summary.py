@@ -38,15 +38,16 @@ def summary(
     backward pass and `weights` lists each weight with its statistics. `strict` and `budget` add
     to `report.checks`. `chip` adds the shortest time that its peak rates allow, and findings.
     For a model that generates, it also adds `report.fit`, after `prompt` and `generate` tokens.
+    With a profile as `chip`, the model gets a `prediction`, and each layer a `predicted_us`.
     `depth`, `ops`, `sort`, `top` and `fold` choose the rows that are printed.
     """
-    view = check_view(View(depth, ops, sort, top, fold), timed=False)
-    limits = parse_budget(budget, timed=False)
-    if chip or precision:  # the rules are slow to import, and most calls need none
-        from layerscope._measure.advice import add_findings, parse_chip
-        from layerscope._measure.fit import add_fit
+    peaks = profile = None
+    if chip or precision:  # these parts are slow to import, and most calls need none
+        from layerscope._analysis.prediction.catalog import parse_chip
 
-        peaks = parse_chip(chip, precision)
+        peaks, profile = parse_chip(chip, precision)
+    view = check_view(View(depth, ops, sort, top, fold), timed=False, predicted=bool(profile))
+    limits = parse_budget(budget, timed=bool(profile))
     source = Source.of(model, input, options)
     if lengths := parse_one_length(prompt, generate, default=1):
         from layerscope._measure.fit import count_generation
@@ -56,9 +57,18 @@ def summary(
     else:
         loaded = _readers.load(source, run=weights)
         graphs = [_readers.read(loaded, train=train, values=weights)]
-    models = tuple(analyse(graph, list_weights=weights) for graph in graphs)
-    report = Report("summary", models=models, view=view)
-    if chip and peaks:
+    if profile and not (peaks and (lengths or graphs[0].decode)):  # which get `fit` instead
+        from layerscope._analysis.prediction.predict import analyse_and_predict
+
+        is_optional = peaks is not None  # as the chip's name was valid before it had a profile
+        models = [analyse_and_predict(g, profile, precision, weights, is_optional) for g in graphs]
+    else:
+        models = [analyse(graph, list_weights=weights) for graph in graphs]
+    report = Report("summary", models=tuple(models), view=view)
+    if peaks:
+        from layerscope._measure.advice import add_findings
+        from layerscope._measure.fit import add_fit
+
         report = add_findings(
             report, graph=graphs[0], loaded=loaded, chip=peaks, precision=precision
         )

@@ -8,6 +8,7 @@ from layerscope import _runtimes
 from layerscope._analysis.budget import Budget, parse_budget
 from layerscope._api.bench import bench
 from layerscope._api.limits import add_budget_checks
+from layerscope._api.predictions import choose_profile
 from layerscope._api.report import Report
 from layerscope._api.summary import summary
 from layerscope._base import progress
@@ -36,6 +37,7 @@ def sweep(
     scheduler: str | None = None,
     store: PathLike | None = None,
     timeout: float | None = None,
+    chip: str | None = None,
     strict: bool = False,
     budget: Budget | None = None,
     **options: Any,
@@ -44,10 +46,20 @@ def sweep(
 
     `options` are the keywords that build a model and, for "bench", that function's. A model
     that fails is one row. An interrupted sweep resumes when it is run again; `store` keeps the
-    results in a folder for good. `scheduler` is the address of a Dask cluster.
+    results in a folder for good. `scheduler` is the address of a Dask cluster. With a profile
+    as `chip`, nothing is run, and each model has a `prediction`.
     """
-    _check(command, jobs, options)
-    limits = parse_budget(budget, timed=command == "bench")
+    flags = {name: options[name] for name in options.keys() - ModelOptions.__optional_keys__}
+    _check(command, jobs, options, is_predicted=bool(profile := choose_profile(chip, flags)))
+    if profile:
+        command, options = "summary", {k: v for k, v in options.items() if k not in flags}
+    elif chip and command != "bench":
+        raise LayerscopeError(
+            f"A sweep predicts by a profile, and {chip} has none. layerscope doctor lists those "
+            "that are built in, and layerscope characterize makes one."
+        )
+    options |= {"chip": chip} if chip else {}
+    limits = parse_budget(budget, timed=command == "bench" or profile is not None)
     names = expand_model_names([models] if isinstance(models, str | os.PathLike) else models)
     tasks = _plan_tasks(command, names, input, options, Schedule(timeout=timeout).timeout)
     results = Store(store, tasks)
@@ -67,7 +79,7 @@ def sweep(
     )
 
 
-def _check(command: str, jobs: int | None, options: Mapping[str, Any]) -> None:
+def _check(command: str, jobs: int | None, options: Mapping[str, Any], is_predicted: bool) -> None:
     """Refuse at once what would fail for every model."""
     if command not in COMMANDS:
         raise LayerscopeError(f"sweep runs summary or bench, not {command}.")
@@ -76,7 +88,7 @@ def _check(command: str, jobs: int | None, options: Mapping[str, Any]) -> None:
     for name in options.keys() - ModelOptions.__optional_keys__:
         if name not in timing:
             raise TypeError(f"unexpected keyword argument {name!r}")
-        if command != "bench":
+        if command != "bench" and not is_predicted:
             raise LayerscopeError(f"--{name} is for timing. Write: layerscope sweep bench ...")
     for runtime in parse_list(options.get("runtime")):
         if runtime != ALL_RUNTIMES:

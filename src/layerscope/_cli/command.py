@@ -44,7 +44,7 @@ def required(flag: Flag) -> Flag:
     return flag._replace(default=REQUIRED)
 
 
-_DATA_FLAGS = ("data", "calibration", "classes", "tokenizer", "input")
+_DATA_FLAGS = ("data", "calibration", "classes", "tokenizer", "input", "chip")
 _FORMAT = Flag("format", FormatName, typer.Option(help="The format of standard output."), "table")
 _SAVE = option(
     "save",

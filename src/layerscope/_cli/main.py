@@ -24,6 +24,7 @@ COMMANDS = (
     "compare",
     "export",
     "sweep",
+    "characterize",
     "show",
     "doctor",
     "build-runner",

@@ -85,7 +85,13 @@ STRICT = switch("strict", "Exit 1 if any operator is uncounted.")
 BUDGET = limits(
     "budget", "LIMITS", "Exit 1 beyond macs=2G,params=12M,latency=20ms,memory=100MB,accuracy=95%."
 )
-CHIP = option("chip", str, "NAME", "The target chip, such as rk3588, or a TOML file.")
+CHIP = option(
+    "chip",
+    str,
+    "NAME",
+    "The target: a chip such as rk3588 or raspberry-pi-4, a profile from characterize, "
+    "or a TOML file.",
+)
 PRECISION = option("precision", str, "DTYPE", "What the chip computes in, such as int8 or fp16.")
 
 _RUNTIMES = f"One of {', '.join(RUNTIMES)}."
@@ -112,13 +118,16 @@ _PROMPT = "For a model that generates: the tokens of its prompt."
 PROMPT = option("prompt", str, "N", _PROMPT)
 PROMPTS = option("prompt", list[str], "N", f"{_PROMPT} {_SEVERAL}")
 GENERATE = option("generate", int, "N", "For a model that generates: the new tokens.")
+ON_DEVICE = (
+    option("runner", Path, "PATH", "A benchmark program to run on the device."),
+    option("python", str, "PATH", "The interpreter of a board, a provider or rknn-toolkit2."),
+    option("cores", str, "LIST", "Pin to these cores, such as 4-7."),
+)
 TIMING = (
     option("warmup", int, "N", "Untimed runs first. The default is until the time is steady."),
     option("runs", int, "N", "Timed runs. The default fills about two seconds."),
     option("timeout", float, "SECONDS", "Stop a measurement after this long."),
-    option("runner", Path, "PATH", "A benchmark program to run on the device."),
-    option("python", str, "PATH", "The interpreter of a board, a provider or rknn-toolkit2."),
-    option("cores", str, "LIST", "Pin to these cores, such as 4-7."),
+    *ON_DEVICE,
 )
 LOWER_PRECISION = (
     switch("int8", "Quantise to 8 bits. This changes the outputs."),

@@ -11,7 +11,8 @@ from layerscope._render.rows import check_view
 
 def _load_with_view(report: Path, **rows: Any) -> "layerscope.Report":
     saved = layerscope.load(report)
-    view = check_view(View(**rows), timed=bool(saved.runs))
+    predicted = any(model.prediction for model in saved.models)
+    view = check_view(View(**rows), timed=bool(saved.runs), predicted=predicted)
     return saved if view == View() else replace(saved, view=view)
 
 

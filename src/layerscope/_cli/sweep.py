@@ -30,6 +30,7 @@ command = report_command(
     option("store", Path, "FOLDER", "Keep each result here, and reuse those there."),
     *o.TARGETS,
     *o.TIMING,
+    o.CHIP,
     o.STRICT,
     o.BUDGET,
     reads=["models"],

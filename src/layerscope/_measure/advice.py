@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from layerscope._analysis.chips import Chip, as_precision, find_chip, lookup_chip, parse_precision
+from layerscope._analysis.chips import Chip, as_precision, lookup_chip, parse_precision
 from layerscope._analysis.findings import RunContext, collect_findings
 from layerscope._analysis.findings.commands import Commands
 from layerscope._analysis.findings.context import RewriteMatch
@@ -27,7 +27,6 @@ from layerscope._analysis.roofline import (
 from layerscope._analysis.verdict import judge_run
 from layerscope._base import units as units
 from layerscope._base.errors import LayerscopeError
-from layerscope._base.files import PathLike
 from layerscope._logs import find_tool_traits
 from layerscope._records import Finding, Graph, ReportData, Roofline, Run, Traits
 from layerscope._request import Loaded, Source, Target
@@ -39,12 +38,6 @@ AnyReport = TypeVar("AnyReport", bound=ReportData)
 def find_traits(runtime: str) -> Traits:
     """The traits of a runtime, or of a tool that is known only from its logs."""
     return RUNTIMES[runtime].traits if runtime in RUNTIMES else find_tool_traits(runtime)
-
-
-def parse_chip(chip: PathLike | None, precision: str | None) -> Chip | None:
-    """Check the chip and the precision before any long work, and return the chip, if any."""
-    parse_precision(precision)
-    return None if chip is None else find_chip(chip)
 
 
 def add_findings(

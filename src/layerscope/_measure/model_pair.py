@@ -29,6 +29,12 @@ def load_pair(a: Source, b: Source) -> tuple[Loaded, Loaded]:
     return _name_apart(first, second, a, b)
 
 
+def load_pair_to_count(a: Source, b: Source) -> tuple[Loaded, Loaded]:
+    """Load both models under different names, without their weights."""
+    a, b = _share_options(a, b)
+    return _name_apart(_readers.load(a, run=False), _readers.load(b, run=False), a, b)
+
+
 def _name_apart(first: Loaded, second: Loaded, a: Source, b: Source) -> tuple[Loaded, Loaded]:
     if first.name != second.name:
         return first, second

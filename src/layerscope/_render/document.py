@@ -16,6 +16,7 @@ from layerscope._render.sections.layers import layer_table
 from layerscope._render.sections.messages import check_facts, messages
 from layerscope._render.sections.models import model_facts, models_table
 from layerscope._render.sections.precision import describe_output
+from layerscope._render.sections.prediction import prediction_facts
 from layerscope._render.sections.runs import runs_blocks
 
 
@@ -28,6 +29,7 @@ def document(report: ReportData) -> Iterator[Block]:
     yield from fit_facts(report)
     yield from kernel_blocks(report)
     yield from overview_blocks(report)
+    yield from prediction_facts(report)
     if report.candidates:  # the findings explain why these candidates were tried
         yield from (*advice_blocks(report), *change_blocks(report))
     else:
@@ -50,6 +52,8 @@ def kernel_blocks(report: ReportData) -> Iterator[Block]:
 
 def overview_blocks(report: ReportData) -> Iterator[Block]:
     """Yield the table that has one row for each model or run."""
+    if report.command == "characterize":  # its networks are only the means to the profile
+        return
     if report.models and not (report.runs or report.comparison or detailed_model(report)):
         yield models_table(report.models)
     whole = [run for run in report.runs if not (run.kernels or run.op_totals)]

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from layerscope._base.errors import LayerscopeError
@@ -33,6 +33,7 @@ class Row:
     uncounted: int
     calls: int
     layer: Layer | None = None
+    predicted_us: float | None = None
     depth: int = 0
     start: float = float("inf")  # the index of its first operator
     operators: list[int] = field(default_factory=list)
@@ -58,6 +59,7 @@ SORT_KEYS: Mapping[str, Callable[[Row], float | None]] = {
     "flops": lambda row: row.flops,
     "params": lambda row: row.params,
     "time": lambda row: row.time_us,
+    "predicted": lambda row: row.predicted_us,
     "memory": lambda row: row.output_bytes,
     "read": lambda row: row.bytes_read,
     "written": lambda row: row.bytes_written,
@@ -65,8 +67,12 @@ SORT_KEYS: Mapping[str, Callable[[Row], float | None]] = {
 }
 
 
-def check_view(view: View, *, timed: bool) -> View:
-    keys = [key for key in SORT_KEYS if timed or key != "time"]
+def check_view(view: View, *, timed: bool, predicted: bool = False) -> View:
+    """Where times are only predicted, "time" means those."""
+    if predicted and not timed and view.sort == "time":
+        view = replace(view, sort="predicted")
+    known = {"time": timed, "predicted": predicted}
+    keys = [key for key in SORT_KEYS if known.get(key, True)]
     if view.sort is not None and view.sort not in keys:
         hint = " To sort by time, use layerscope profile." if view.sort == "time" else ""
         raise LayerscopeError(f"Can't sort by '{view.sort}'. Use {', '.join(keys)}.{hint}")
@@ -91,7 +97,8 @@ def table_rows(model: Model, kernels: Sequence[Kernel], view: View) -> list[Row]
     else:
         rows = list(_walk(builder.tree(), view.depth, view.fold))
     if is_ranking(view):
-        key = SORT_KEYS.get(view.sort or ("time" if kernels else "macs"), SORT_KEYS["macs"])
+        usual = "time" if kernels else "predicted" if model.prediction else "macs"
+        key = SORT_KEYS.get(view.sort or usual, SORT_KEYS["macs"])
         rows = sorted(rows, key=lambda row: -(key(row) or 0))[: view.top]
     return rows
 
@@ -127,8 +134,13 @@ class _RowBuilder:
             row.start = min(row.start, child.start)
         groups: dict[str, list[int]] = defaultdict(list)
         for index in indices:
-            if self._model.operators[index].kind != "view" or index in self._kernels_by_operator:
-                groups[self._model.operators[index].op].append(index)
+            operator = self._model.operators[index]
+            if (
+                operator.kind != "view"
+                or operator.predicted_us
+                or index in self._kernels_by_operator
+            ):
+                groups[operator.op].append(index)
         working = {op for op, group in groups.items() if self._model.operators[group[0]].flops != 0}
         if row.children or len(working) > 1 or not layer.depth:
             row.children += map(self.operators_row, groups.values())
@@ -157,6 +169,7 @@ class _RowBuilder:
             live_bytes=max((op.live_bytes or 0 for op in ops), default=0) or None,
             uncounted=sum(op.macs is None for op in ops),
             calls=len(ops),
+            predicted_us=sum(op.predicted_us or 0 for op in ops) or None,
         )
         self._add_times(row, indices)
         return row
@@ -209,6 +222,7 @@ def _layer_row(layer: Layer, model_name: str) -> Row:
         uncounted=layer.uncounted,
         calls=layer.calls,
         layer=layer,
+        predicted_us=layer.predicted_us,
         depth=layer.depth,
     )
 

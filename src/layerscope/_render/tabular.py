@@ -26,7 +26,7 @@ def main_table(report: ReportData) -> list[Record]:
     if report.runs:
         return [_run(report, run) for run in report.runs]
     if report.models:
-        return list(map(_model, report.models))
+        return [_model(model) | _prediction(report, model) for model in report.models]
     return [asdict(check) for check in report.checks]
 
 
@@ -71,6 +71,8 @@ def _layers(report: ReportData, model: Model) -> list[Record]:
         if not flat:
             record |= _pick(row.layer, "depth own_params own_macs own_flops")
         record["uncounted"] = row.uncounted
+        if model.prediction:
+            record["predicted_us"] = row.predicted_us
         if run:
             record |= _pick(row, "time_us gflops_per_s fused_into")
         records.append(record)
@@ -107,6 +109,7 @@ def _run(report: ReportData, run: Run) -> Record:
         **_pick(run, "model runtime device threads batch precision"),
         **(_pick(model and model.totals, "params macs") if report.models else {}),
         **{f"{name}_us": time for name, time in asdict(run.latency_us).items()},
+        **_prediction(report, model),
         "items_per_s": throughput(run),
         **(_accuracy(run) if any(other.accuracy for other in report.runs) else {}),
         **_pick(run, "reported_total_us load_us first_run_us file_bytes peak_memory_bytes"),
@@ -147,6 +150,13 @@ def _model(model: Model) -> Record:
         "uncounted": " ".join(entry.op for entry in model.uncounted),
         "error": model.error,
     }
+
+
+def _prediction(report: ReportData, model: Model | None) -> Record:
+    if not any(other.prediction for other in report.models):
+        return {}
+    figures = _pick(model and model.prediction, "latency_us low_us high_us")
+    return {f"predicted_{name.removeprefix('latency_')}": time for name, time in figures.items()}
 
 
 def _candidates(report: ReportData) -> list[Record]:

@@ -67,9 +67,8 @@ def _file_name(task: Task) -> str:
         if value is not None and value is not False and name != "timeout"
     }
     files = [task.model.rpartition(".py:")[0] + ".py", task.model.removeprefix("hf:")]
-    files += [
-        str(options.get(name, "")) for name in ("checkpoint", "calibration", "runner", "tokenizer")
-    ]
+    named = ("checkpoint", "calibration", "runner", "tokenizer", "chip")
+    files += [str(options.get(name, "")) for name in named]
     parts = [task.command, task.model, parse_inputs(task.input), options, [*_stamps(files)]]
     digest = hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode())
     readable = re.sub(r"[^\w.]+", "-", task.model, flags=re.ASCII)[-60:].strip("-.")

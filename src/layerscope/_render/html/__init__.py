@@ -24,6 +24,7 @@ from layerscope._render.sections.generation import fit_facts, phase_blocks
 from layerscope._render.sections.layer_errors import layer_error_table
 from layerscope._render.sections.messages import check_facts, messages
 from layerscope._render.sections.models import model_facts
+from layerscope._render.sections.prediction import prediction_facts
 
 _STYLES = ("page.css", "explorer.css")
 _SCRIPTS = ("format", "elements", "plot", "charts", "tree", "icicle", "graph", "table", "page")
@@ -79,6 +80,7 @@ def _result_blocks(report: ReportData) -> list[Block]:
         *fit_facts(report),
         *change_blocks(report),
         *overview_blocks(report),
+        *prediction_facts(report),
     ]
     blocks += (replace(table, folded=True) for table in layer_error_table(report))
     blocks += advice_blocks(report, list_findings=False) if not report.candidates else ()

@@ -33,6 +33,7 @@ class LayerFigures:
         kernels = filter(None, map(flow.kernel, indices))
         return {
             "time": sum(flow.time_us.get(index, 0) for index in indices) or None,
+            "predicted": sum(operator.predicted_us or 0 for operator in operators) or None,
             "macs": sum(operator.macs or 0 for operator in operators) or None,
             "precision": _common(self._precisions[index] for index in heavy),
             "unit": _common(kernel.unit for kernel in kernels),

@@ -9,6 +9,7 @@ from layerscope._records import Comparison, Model, ReportData, Run, describe_run
 from layerscope._render.document import detailed_model
 from layerscope._render.sections.candidates import chosen_candidate, run_of
 from layerscope._render.sections.generation import phase_runs, whole_name
+from layerscope._render.sections.prediction import describe_interval
 from layerscope._render.sections.runs import format_real_time
 from layerscope._render.sections.speed import Speed, format_factor
 
@@ -25,6 +26,8 @@ def page_title(report: ReportData) -> str:
     names = [model.name for model in report.models] + [run.model for run in report.runs]
     if report.comparison and not report.candidates:
         return f"{report.comparison.a} → {report.comparison.b}"
+    if report.command == "characterize" and report.output:
+        return report.output
     if len(set(names)) > 1 and not (report.candidates or detailed_model(report)):
         return f"{len(set(names))} models"
     return names[0] if names else report.output or "Report"
@@ -47,6 +50,9 @@ def headline_figures(report: ReportData) -> list[Figure]:
 
 def _model_figures(model: Model) -> Iterator[Figure]:
     totals, bound = model.totals, "≥" * bool(model.uncounted)
+    if prediction := model.prediction:
+        interval = "without the uncounted operators" if bound else describe_interval(prediction)
+        yield Figure("Predicted latency", bound + units.duration(prediction.latency_us), interval)
     yield Figure("MACs", bound + units.count(totals.macs), bound + units.exact(totals.macs))
     yield Figure("Parameters", units.count(totals.params), units.exact(totals.params))
     if totals.peak_activation_bytes is not None:

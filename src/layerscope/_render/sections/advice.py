@@ -42,7 +42,8 @@ def _shows_verdict(report: ReportData, run: Run) -> bool:
     """In a table of many models, only a run with kernels or a bound shows its verdict."""
     if run.error or report.command not in ("explain", "profile", "demo"):
         return False
-    bounded = bool(run.roofline and run.roofline.macs)
+    model = report.model_of(run)
+    bounded = bool((run.roofline and run.roofline.macs) or (model and model.prediction))
     alone = len(report.runs) == 1 and report.command == "explain" and not run.generation
     return bool(run.kernels or run.op_totals or bounded or alone)
 

@@ -19,6 +19,7 @@ from layerscope._records import (
 from layerscope._render.blocks import Message
 from layerscope._render.sections.candidates import chosen_candidate, format_error, run_of
 from layerscope._render.sections.generation import describe_fit, describe_speeds
+from layerscope._render.sections.prediction import answer_by_prediction
 from layerscope._render.sections.runs import format_real_time, short_titles
 from layerscope._render.sections.speed import Speed
 
@@ -59,6 +60,9 @@ def _result(report: ReportData) -> Iterator[str]:
     models = [model for model in report.models if not model.error]
     if chosen := chosen_candidate(report):
         yield from _optimised(report, chosen)
+    elif _is_prediction(report):
+        yield from answer_by_prediction(report)
+        yield from _counted(models[0]) if report.command == "summary" else ()
     elif report.output:
         yield f"{report.output} was written"
         yield _quality(report)
@@ -77,6 +81,15 @@ def _result(report: ReportData) -> Iterator[str]:
         yield _ranked_models(models)
     elif models:
         yield from _counted(models[0])
+
+
+def _is_prediction(report: ReportData) -> bool:
+    """Whether predicted times are the result. Saved reports of two chips are compared by counts."""
+    sources = {
+        model.prediction and model.prediction.source for model in report.models if not model.error
+    }
+    is_measured = bool(report.runs) and report.command != "characterize"
+    return len(sources) == 1 and None not in sources and not is_measured
 
 
 def _optimised(report: ReportData, chosen: Candidate) -> Iterator[str]:
@@ -222,10 +235,11 @@ def _timed(report: ReportData, run: Run) -> Iterator[str]:
     else:
         yield f"{run_title(run)} has no measured time"
     kinds = by_kind(run)
+    is_judged = report.command == "explain" or any(model.prediction for model in report.models)
     yield _describe_sound([run])
     if run.accuracy:
         yield f"Its {describe_accuracy(run.accuracy)}"
-    elif report.command == "explain" and run.verdict and run.verdict.answer != "unknown":
+    elif is_judged and run.verdict and run.verdict.answer != "unknown":
         yield f"Is this normal? {run.verdict.message}"
     elif not run.partial and (total := sum(kind.time_us or 0 for kind in kinds)):
         share, name = units.percent((kinds[0].time_us or 0) / total), kinds[0].name

@@ -15,6 +15,7 @@ _integer: Show = "{:,.0f}".format
 
 _FIGURES: Mapping[str, tuple[str, Show]] = {
     "latency_us": ("Latency", units.duration),
+    "predicted_us": ("Predicted latency", units.duration),
     "kernel_sum_us": ("Kernel sum", units.duration),
     "params": ("Parameters", _integer),
     "buffers": ("Buffers", _integer),

@@ -3,15 +3,18 @@
 from collections.abc import Iterator, Sequence
 
 from layerscope._base import units as units
-from layerscope._records import Model, Run, View
+from layerscope._records import Model, Prediction, Run, View
 from layerscope._render.blocks import Column, Table, optional
 from layerscope._render.rows import Row, is_ranking, table_rows
 
 
 def layer_table(model: Model, run: Run | None, view: View) -> Table:
     rows = table_rows(model, run.kernels if run else (), view)
-    columns = [_name_column(view), *_cost_columns(timed=run is not None)]
-    columns += _time_columns(run) if run else [_share_column(model, view)]
+    columns = [_name_column(view), *_cost_columns(timed=bool(run or model.prediction))]
+    if model.prediction:
+        columns += _predicted_columns(model.prediction)[: 1 if run else 2]
+    if run or not model.prediction:
+        columns += _time_columns(run) if run else [_share_column(model, view)]
     return Table.of(_title(model), columns, rows, " ".join(_captions(rows)))
 
 
@@ -78,6 +81,16 @@ def _share_column(model: Model, view: View) -> Column[Row]:
     return Column({"macs": "%MACs", "flops": "%FLOPs", "params": "%Params"}[figure], share, spare=1)
 
 
+def _predicted_columns(prediction: Prediction) -> list[Column[Row]]:
+    def share(row: Row) -> str:
+        return units.percent(row.predicted_us / prediction.latency_us) if row.predicted_us else ""
+
+    return [
+        Column("Predicted", lambda row: optional(units.duration, row.predicted_us or None)),
+        Column("%Predicted", share, spare=1),
+    ]
+
+
 def _time_columns(run: Run) -> list[Column[Row]]:
     total = run.kernel_sum_us
 
@@ -128,5 +141,7 @@ def _captions(rows: Sequence[Row]) -> Iterator[str]:
             f"{'The times are the means of the blocks. ' * any(row.kernels for row in rows)}"
             "--no-fold lists them all."
         )
+    if any(row.predicted_us == 0 and row.flops for row in rows):
+        yield "A layer with no predicted time is fused into the layer before it."
     if any(map(_is_fused, rows)):
         yield "The time of a fused layer is included in the layer that it was fused into."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from layerscope._records import Check, Model, ReportData, Run, run_title
 from layerscope._render.blocks import Facts, Message
+from layerscope._render.sections.prediction import warn_of_unfamiliar
 
 MAX_LISTED_LIMITS = 6
 _MAX_SUBJECTS = {"note": 2, "warning": 4}
@@ -66,6 +67,8 @@ def _own_messages(part: Model | Run) -> Iterator[Message]:
     yield from (Message(warning, "warning") for warning in part.warnings)
     if part.error:
         yield Message(part.error, "error")
+    if isinstance(part, Model) and part.prediction and part.prediction.unfamiliar:
+        yield Message(warn_of_unfamiliar(part.prediction), "warning")
     if isinstance(part, Model) and part.uncounted:
         names = ", ".join(entry.op for entry in part.uncounted)
         yield Message(

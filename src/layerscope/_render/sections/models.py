@@ -7,6 +7,7 @@ from layerscope._base import units as units
 from layerscope._records import Model, Weight
 from layerscope._render.blocks import Block, Column, Facts, Table, optional
 from layerscope._render.sections.best import name_the_lowest
+from layerscope._render.sections.prediction import describe_interval
 
 
 def model_facts(model: Model) -> Iterator[Block]:
@@ -99,6 +100,10 @@ def _weights_table(weights: Sequence[Weight]) -> Table:
     return Table.of("Weights", columns, weights)
 
 
+def _predicted_us(model: Model) -> float | None:
+    return model.prediction.latency_us if model.prediction else None
+
+
 def models_table(models: Sequence[Model]) -> Table:
     def counted(title: str, value: Callable[[Model], int | None], spare: int) -> Column[Model]:
         def cell(model: Model) -> str:
@@ -107,11 +112,21 @@ def models_table(models: Sequence[Model]) -> Table:
 
         return Column(title, cell, spare=spare, value=value)
 
+    def predicted(model: Model) -> str:
+        time = optional(units.duration, _predicted_us(model))
+        return "≥" * bool(time and model.uncounted) + time
+
+    def interval(model: Model) -> str:
+        return (
+            "" if model.uncounted or not model.prediction else describe_interval(model.prediction)
+        )
+
     best = name_the_lowest(
         models,
         {
             "MACs": lambda model: None if model.uncounted else model.totals.macs,
             "parameters": lambda model: model.totals.params,
+            "time": lambda model: None if model.uncounted else _predicted_us(model),
         },
     )
     columns: list[Column[Model]] = [
@@ -119,6 +134,8 @@ def models_table(models: Sequence[Model]) -> Table:
         Column("Input", lambda m: units.shapes([p.shape for p in m.inputs], 1), False, spare=1),
         Column.figure("Params", "{:,}".format, lambda model: model.totals.params),
         counted("MACs", lambda model: model.totals.macs, spare=0),
+        Column("Predicted", predicted, value=_predicted_us),
+        Column("Interval", interval, spare=1),
         counted("FLOPs", lambda model: model.totals.flops, spare=4),
         Column.figure("Weights", units.size, lambda model: model.totals.weight_bytes, spare=3),
         Column.figure("Peak act.", units.size, lambda m: m.totals.peak_activation_bytes, spare=2),

@@ -1,0 +1,1 @@
+"""Times small networks on a device, from which `characterize` fits a profile."""
