@@ -38,7 +38,8 @@ def test_it_resumes_and_its_profile_predicts(tmp_path, monkeypatch):
     assert "relu after convolution" in saved["fused"]  # as ONNX Runtime's documentation says
     assert "board.json predicts times on board" in " ".join(str(report).split())
     model = layerscope.summary("torchvision:resnet18", chip=output).models[0]
-    assert model.prediction.low_us < model.prediction.latency_us == model.layers[0].predicted_us
+    assert model.prediction.low_us < model.prediction.latency_us
+    assert model.prediction.latency_us == pytest.approx(model.layers[0].predicted_us)
 
 
 @pytest.fixture

@@ -107,7 +107,8 @@ def test_each_framework_builds_the_same_networks(runtime, tmp_path):
         assert all(map(cost, graph.ops))
         macs = Counter()
         for work in list_work(list_steps(graph), 8):
-            macs[work.kind] += work.counts.get("macs", 0)
+            kind = "convolution" if "convolution" in work.kind else work.kind  # Paddle has no 1-D
+            macs[kind] += work.counts.get("macs", 0)
         return +macs
 
     for name in find_first_uses():

@@ -95,7 +95,7 @@ function drawScatter(holder, width, { data: { x: across, y: up, points, line } }
     root.append(withTip(svg("circle", { cx, cy, r: 5.5, fill: colour(dot)[1], class: best ? "best" : "" }),
       `${dot.name || dot.series}\n${across.title}: ${xAxis.show(dot.x)}\n${up.title}: ${yAxis.show(dot.y)}`));
   }
-  const numbered = labelDots(frame, dots.filter((dot) => dot.name).sort((a, b) => b.best - a.best));
+  const numbered = labelDots(frame, dots.filter((dot) => dot.name && dot.labelled).sort((a, b) => b.best - a.best));
   holder.append(legend(points.map(colour), ...numbered.map((text) => html("span", {}, [text]))));
 }
 

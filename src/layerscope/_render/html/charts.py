@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from layerscope._analysis.prediction.deviations import pair_times
 from layerscope._records import Kernel, ReportData, Run, describe_run, kernel_title
 from layerscope._render.blocks import printable
-from layerscope._render.document import detailed_model
+from layerscope._render.document import detailed_model, matched_run
 from layerscope._render.sections.best import find_best_trade_offs, round_accuracy
 from layerscope._render.sections.candidates import chosen_candidate
 from layerscope._render.sections.runs import short_titles
 
 MAX_POINTS = 1000
 MAX_DISTRIBUTIONS = 12
+MAX_NAMED_MISSES = 5
 
 
 class Chart(NamedTuple):
@@ -36,6 +38,7 @@ class _Dot(NamedTuple):
     series: str = ""
     best: bool = False
     interval: tuple[float, float] | None = None
+    labelled: bool = True
 
 
 _LATENCY, _MACS = _Axis("Latency", "duration"), _Axis("MACs", "count")
@@ -43,7 +46,7 @@ _LATENCY, _MACS = _Axis("Latency", "duration"), _Axis("MACs", "count")
 
 def result_charts(report: ReportData) -> list[Chart]:
     """Return the charts that answer the command's question."""
-    makers = (_accuracy_chart, _error_chart, _generation_chart, _cost_chart)
+    makers = (_accuracy_chart, _error_chart, _generation_chart, _prediction_chart, _cost_chart)
     return [chart for make in makers for chart in make(report)]
 
 
@@ -115,10 +118,30 @@ def _generation_chart(report: ReportData) -> Iterator[Chart]:
         yield from _scatter("generation", hint, x, y, dots, "series")
 
 
+def _prediction_chart(report: ReportData) -> Iterator[Chart]:
+    """Plot each layer's two times, or each network's. Only the largest misses are labelled."""
+    model = detailed_model(report)
+    if model and model.prediction and (run := matched_run(report, model)):
+        pairs = pair_times(model, run)
+        dots = [_Dot(p.path or "(model)", p.measured_us, p.predicted_us) for p in pairs]
+    else:
+        dots = [
+            _Dot(run.model, run.total_us, timed.prediction.latency_us)
+            for run in report.runs
+            if run.total_us and (timed := report.model_of(run)) and timed.prediction
+        ]
+    dots = sorted(dots, key=lambda dot: -abs(dot.x - dot.y))[:MAX_POINTS]
+    dots[MAX_NAMED_MISSES:] = (dot._replace(labelled=False) for dot in dots[MAX_NAMED_MISSES:])
+    hint = "A dot on the line was predicted exactly. A dot below it took longer than predicted."
+    x, y = _Axis("Measured time", "duration"), _Axis("Predicted", "duration")
+    yield from _scatter("prediction", hint, x, y, dots, "diagonal")
+
+
 def _cost_chart(report: ReportData) -> Iterator[Chart]:
     """Plot latency against MACs, or parameters against MACs for models that were not timed."""
     if (
         report.comparison
+        or report.command == "characterize"
         or detailed_model(report)
         or len({model.name for model in report.models}) < 2
     ):
