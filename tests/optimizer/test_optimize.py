@@ -19,6 +19,9 @@ from layerscope._cli.output import exit_status
 from layerscope._onnx import storage
 from layerscope._optimizer import candidates, engines, execution, run
 from layerscope._optimizer.engines import Engine
+from layerscope._readers.onnx import ports
+from layerscope._readers.onnx.arrays import make_feeds
+from layerscope._request import Source
 from tests.onnx.test_rewrites import program
 from tests.optimizer import faults
 from tests.optimizer.graphs import (
@@ -425,6 +428,19 @@ def test_strings_sequences_and_maps(optimize):
     }""")
     report = optimize(proto, "parts=[1x2]")
     assert chosen(report).name == "layerscope" and exit_status(report) == 0
+
+
+def test_a_map_is_fed_with_the_keys_that_the_model_knows(optimize, tmp_path):
+    proto = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : 2]>
+    g (map(string, float) x) => (float[1,2] y) {
+        row = ai.onnx.ml.DictVectorizer<string_vocabulary = ["age", "size"]>(x)
+        copy = Identity(row)
+        y = Relu(copy)
+    }""")
+    assert make_feeds(ports.bind(proto.graph, Source(None))) == {"x": {"age": 1.0, "size": 1.0}}
+    report = optimize(proto)
+    assert chosen(report).name == "layerscope" and exit_status(report) == 0
+    assert layerscope.profile(tmp_path / "out.onnx", runs=2).runs[0].kernels
 
 
 def test_int8_with_nothing_to_quantise_says_so(optimize):

@@ -42,6 +42,7 @@ def find_sound(job: Job, source: Source, dataset: Dataset | None, rate: int | No
     if is_one_pass(job):  # which makes no whole text
         return Sound()
     feeds = job.feeds or (_readers.feeds(job.loaded) if job.live else {})
+    feeds = {name: array for name, array in feeds.items() if hasattr(array, "dtype")}  # no lists
     settings, clip = _read_settings(job.loaded), _read_clip(source, dataset)
     rate = (clip and clip.rate) or rate or _find_rate(feeds, settings)
     features = feeds.get("input_features")
@@ -68,7 +69,7 @@ def _input_sound(batch: int, window_us: float | None, clip: Sound | None) -> Sou
 
 def _is_waveform(array: Array) -> bool:
     """Whether it is floats of the shape [batch[, channels]] x samples, in one or two channels."""
-    shape: tuple[int, ...] = getattr(array, "shape", ())  # a feed may be a list of arrays
+    shape = array.shape
     is_long = bool(shape) and shape[-1] >= MIN_SAMPLES and all(size <= 2 for size in shape[1:-1])
     return is_long and array.dtype.kind == "f"
 

@@ -241,8 +241,9 @@ class CandidateStore:
 
     def load(self, candidate: CandidateFile) -> Loaded:
         """Load the candidate with the inputs that are timed."""
-        with progress.details():
-            loaded = _readers.load(Source.of(candidate.path, self.feeds, {}), run=True)
+        given = {name: value for name, value in self.feeds.items() if not isinstance(value, dict)}
+        with progress.details():  # a map can't be given, and gets the same entries again
+            loaded = _readers.load(Source.of(candidate.path, given, {}), run=True)
         return replace(loaded, name=candidate.name)
 
     def new_path(self) -> Path:

@@ -40,8 +40,8 @@ def describe_outputs(store: CandidateStore, winner: CandidateFile) -> str:
 def notes(store: CandidateStore, winner: CandidateFile, options: OptimizeOptions) -> Iterator[str]:
     yield from store.notes
     model = read_structure(store.original.path)
-    if options.fix_shapes:
-        yield f"The inputs are now fixed at {probes.describe_shapes(store.feeds)}."
+    if options.fix_shapes and (shapes := probes.describe_shapes(store.feeds)):
+        yield f"The inputs are now fixed at {shapes}."
     elif probes.free_axes(model.graph):
         yield "Dynamic dimensions stay dynamic. --fix-shapes fixes them, which may fold more."
         if not any(case.resized for case in store.reference.cases):

@@ -18,7 +18,7 @@ class Port(NamedTuple):
 
     For a sequence, `dims` and `dtype` describe its members. `type_code` is the file format's own
     number for the data type. An integer input of a quantised model has its scale and zero point in
-    `quantization`.
+    `quantization`. A map has the `entries` that it is fed with.
     """
 
     name: str
@@ -27,6 +27,7 @@ class Port(NamedTuple):
     is_tensor: bool = True
     type_code: int = 0
     quantization: tuple[float, int] | None = None
+    entries: tuple[tuple[int | str, float | str], ...] = ()
 
     @classmethod
     def of(cls, name: str, sizes: Iterable[int | None] | None, dtype: str | None = None) -> "Port":

@@ -11,13 +11,16 @@ from layerscope._request.binding import Binding, fill_values, require_sizes
 
 
 def make_feeds(binding: Binding) -> dict[str, Any]:
-    """Make an array of the model's own type for each input, or a list of them for a sequence."""
+    """Make an array of the model's type for each input; a sequence is a list, a map a dict."""
     require_sizes(binding)
-    feeds: dict[str, Array | list[Array]] = {}
+    feeds: dict[str, Any] = {}
     for seed, port in enumerate(binding.ports):
+        if port.entries:
+            feeds[port.name] = dict(port.entries)
+            continue
         if (spec := binding.specs.get(port.name)) is None:
             raise LayerscopeError(
-                f"The input {port.name} is not a tensor. If it is a sequence, give its members, "
+                f"The input {port.name} is a sequence. Give the shapes of its members, "
                 f"such as: --input '{port.name}=[3x320x320]'"
             )
         items = [fill_values(binding, port, item) for item in spec.items or (spec,)]

@@ -32,7 +32,13 @@ def declared_ports(graph: onnx.GraphProto) -> list[Port]:
     """List the inputs that must be fed. Old files also list their weights as inputs."""
     stored = {tensor.name for tensor in graph.initializer}
     stored.update(tensor.values.name for tensor in graph.sparse_initializer)
-    return [_read_port(info.name, info.type) for info in graph.input if info.name not in stored]
+    return [
+        _read_map(info, graph)
+        if info.type.HasField("map_type")
+        else _read_port(info.name, info.type)
+        for info in graph.input
+        if info.name not in stored
+    ]
 
 
 def declared_classes(model: onnx.ModelProto) -> list[str]:
@@ -44,6 +50,19 @@ def declared_classes(model: onnx.ModelProto) -> list[str]:
         names = ast.literal_eval(metadata.get("names", ""))
         return [str(names[number]) for number in range(len(names))]
     return []
+
+
+def _read_map(info: onnx.ValueInfoProto, graph: onnx.GraphProto) -> Port:
+    """Give a map an entry for each key that a DictVectorizer knows, or else one entry."""
+    declared, text = info.type.map_type, onnx.TensorProto.STRING
+    readers = (n for n in graph.node if n.op_type == "DictVectorizer" and info.name in n.input)
+    vocabularies = [attribute for node in readers for attribute in node.attribute]
+    keys: list[int | str] = [key for known in vocabularies for key in known.ints]
+    keys += [key.decode(errors="replace") for known in vocabularies for key in known.strings]
+    keys = keys or ["a" if declared.key_type == text else 0]
+    kind = declared.value_type.tensor_type.elem_type
+    value = "1" if kind == text else 1 if kind == onnx.TensorProto.INT64 else 1.0
+    return Port(info.name, is_tensor=False, entries=tuple((key, value) for key in keys))
 
 
 def _read_port(name: str, declared: onnx.TypeProto) -> Port:
