@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -137,3 +138,28 @@ def test_a_tie_in_a_real_top_k_is_not_called_wrong(tmp_path):
     path = tmp_path / "m.onnx"
     report = layerscope.export(model, (1, 2000), runtime="onnxruntime", output=path)
     assert report.checks[0].passed and "5 of the 5" in report.warnings[0]
+
+
+def test_a_text_model_in_int8_is_checked_on_ordinary_tokens(tmp_path):
+    """A special token has one huge value, beside which int8 rounds all that matters to 0."""
+    table, weight = np.random.default_rng(0).standard_normal((2, 256, 64), "float32")
+    spike, weight[0] = np.eye(64, dtype="float32")[0] * 1e4, 0
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+    g (int64[1,8] input_ids) => (float[1,8,64] y) <int64[1] last = {2}, int64 few = {100}> {
+        ordinary = Gather(table, input_ids)
+        ids = Unsqueeze(input_ids, last)
+        is_special = Less(ids, few)
+        spikes = Where(is_special, spike, ordinary)
+        rows = Add(ordinary, spikes)
+        y = MatMul(rows, weight)
+    }""")
+    stored = {"table": table, "weight": weight[:64], "spike": spike}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in stored.items())
+    onnx.save(model, source := tmp_path / "text.onnx")
+
+    def check(**options):
+        options |= {"runtime": "onnxruntime", "output": tmp_path / "int8.onnx", "int8": True}
+        return layerscope.export(source, **options).checks[0].passed
+
+    assert not check(input=np.zeros((1, 8), "int64"))
+    assert check()

@@ -21,7 +21,11 @@ from layerscope._base.files import (
 )
 from layerscope._measure.accuracy_checks import judge_export, plan_accuracy
 from layerscope._measure.layer_errors import add_layer_errors, check_inspectable
-from layerscope._measure.output_checks import check_outputs, reference_outputs
+from layerscope._measure.output_checks import (
+    check_outputs,
+    reference_outputs,
+    run_on_tokens,
+)
 from layerscope._readers.formats import FORMATS
 from layerscope._records import ReportData, Run
 from layerscope._request import Dataset, Loaded, Outputs, Schedule, Source, Target
@@ -67,14 +71,11 @@ def export_model(
             written = _write_and_run(job, Path(tempfile.mkdtemp(dir=folder), path.name))
         except RunError as error:
             raise RunError(f"{path} was not written. {error}") from error
-        subject, expected = (
-            f"{path.name} on {target.runtime}",
-            reference_outputs(job.loaded, folder),
-        )
+        subject = f"{path.name} on {target.runtime}"
+        on_tokens = run_on_tokens(job, written.job, folder)
+        expected, actual = on_tokens or (reference_outputs(job.loaded, folder), written.outputs)
         precision = "float16" if target.fp16 else written.precision
-        checks, doubts = check_outputs(
-            subject, job.loaded, expected, written.outputs, precision, folder
-        )
+        checks, doubts = check_outputs(subject, job.loaded, expected, actual, precision, folder)
         run = Run(path.name, target.runtime, target.device, precision=precision)
         runs, checks = judge_export(subject, run, written.job, checks, evaluator)
         report = ReportData("export", runs=runs, checks=checks, output=str(path))

@@ -20,8 +20,11 @@ from layerscope._analysis.outputs.ties import drop_ties
 from layerscope._base import progress
 from layerscope._base.errors import LayerscopeError, RunError
 from layerscope._measure.latency import Measurement
+from layerscope._measure.random_tokens import draw_tokens
 from layerscope._records import Check, Op, Run, run_title
 from layerscope._request import Loaded, Outputs, Target
+from layerscope._request.binding import given_inputs
+from layerscope._request.dataset import adapt_feeds
 from layerscope._sessions.job import Job
 from layerscope._sessions.local import InProcessSession
 from layerscope._sessions.opening import open_session
@@ -73,6 +76,24 @@ def reference_outputs(loaded: Loaded, folder: Path) -> Outputs:
         return session.infer()
 
 
+def run_on_tokens(job: Job, result: Job, folder: Path) -> tuple[Outputs, Outputs] | None:
+    """Run a source and its int8 `result` on ordinary tokens, in place of generated padding.
+
+    Return None if the model takes no tokens, or if the user gave values or samples.
+    """
+    loaded, target = job.loaded, job.target
+    has_values = any(spec.data is not None for spec in given_inputs(loaded.source))
+    if not target.int8 or job.runtime.toolkit or has_values or target.calibration is not None:
+        return None
+    for feeds in draw_tokens(_readers.feeds(loaded)):
+        with suppress(LayerscopeError):  # the vocabulary may be smaller, or the size fixed
+            with open_reference(loaded, folder) as source:
+                expected = source.infer(adapt_feeds(feeds, source.job.feeds))
+            with open_session(result.with_options(untimed=True)) as session:
+                return expected, session.infer(adapt_feeds(feeds, result.feeds))
+    return None
+
+
 def check_conversion(
     job: Job, measured: Measurement, folder: Path
 ) -> tuple[Run, tuple[Check, ...]]:
@@ -85,7 +106,8 @@ def check_conversion(
         if not actual:
             actual, precision = _run_locally(job), job.precision
             run = replace(run, notes=(*run.notes, _CHECKED_HERE))
-        expected = reference_outputs(job.loaded, folder)
+        on_tokens = run_on_tokens(job, job, folder)
+        expected, actual = on_tokens or (reference_outputs(job.loaded, folder), actual)
     except LayerscopeError as error:
         return replace(run, warnings=(*run.warnings, f"{_UNCHECKED}{error}")), ()
     title = run_title(run)

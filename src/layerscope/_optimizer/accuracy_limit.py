@@ -46,8 +46,8 @@ class AccuracyLimit:
     ) -> list[CandidateFile]:
         """Search a series of ever bolder mixes, and return those that held, the boldest first.
 
-        `gains` has what each mix would save, and `make` builds one by its index, or gives None if
-        it would be no gain. Each try halves the gain in doubt, until that is below `min_gain`.
+        `gains` has what each mix would save, and `make` builds one by its index.
+        Each try halves the gain in doubt, until that is below `min_gain`.
         """
         low, high, found = 0, len(gains), list[CandidateFile]()
         for _ in range(_MAX_BISECTIONS):
@@ -58,10 +58,10 @@ class AccuracyLimit:
                 break
             middle = (assured + max(gains[low:high])) / 2
             index = min(range(low, high), key=lambda index: abs(gains[index] - middle))
-            if (made := make(index)) and not self.holds(made):
-                high = index
+            if (made := make(index)) and self.holds(made):
+                low, found = index + 1, [made, *found]
             else:
-                low, found = index + 1, [made, *found] if made else found
+                high = index
         return found
 
     def confirm(

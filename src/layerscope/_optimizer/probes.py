@@ -1,6 +1,5 @@
 """Makes the inputs that candidates are checked on: other values, other sizes and the user's own."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 import onnx
 
 from layerscope._base import units as units
+from layerscope._measure.random_tokens import SEGMENTS, draw_tokens
 from layerscope._readers.onnx import ports
 from layerscope._readers.onnx.arrays import make_feeds
 from layerscope._request import Array, Feeds, InputSpec, Source
@@ -19,9 +19,6 @@ Origin = Literal["user", "tokens", "random"]
 # For a free dimension of an image and of anything else; the first that the model accepts is used.
 USUAL_SIZES = ((224, 128), (256, 16000), (640, 32), (32, 1))
 _MAX_USER_SAMPLES = 4
-_TOKENS = re.compile(r"(input|token)_ids$|tokens$", re.IGNORECASE)
-_SEGMENTS = re.compile("type|segment", re.IGNORECASE)
-_VOCABULARIES = ((1000, 9000), (100, 250), (4, 24))  # the lowest ids are special or unused
 
 
 class Probe(NamedTuple):
@@ -67,8 +64,7 @@ def make_probes(
     found += [
         Probe("your samples", [dict(sample)], "user") for sample in samples[:_MAX_USER_SAMPLES]
     ]
-    if tokens := [name for name in feeds.keys() - own if _TOKENS.search(name)]:
-        choices = [_random_tokens(feeds, own, tokens, *ids) for ids in _VOCABULARIES]
+    if choices := list(draw_tokens(feeds, own)):
         found.append(Probe("random tokens", choices, "tokens"))
     for seed in (1, 2):
         choices = [_random_feeds(feeds, own, seed, wide) for wide in (True, False)]
@@ -96,19 +92,6 @@ def describe_shapes(feeds: Feeds) -> str:
 
 def _shapes(feeds: Feeds) -> list[object]:
     return [getattr(array, "shape", None) for array in feeds.values()]
-
-
-def _random_tokens(feeds: Feeds, own: set[str], tokens: list[str], low: int, high: int) -> Feeds:
-    """Draw ordinary tokens. The timed input is all padding, where int8 errors are larger."""
-    drawn = dict(feeds)
-    for name, array in feeds.items():
-        if name not in own and isinstance(array, np.ndarray) and array.dtype.kind in "iu":
-            if name in tokens:
-                drawn[name] = np.random.default_rng(0).integers(low, high, array.shape)
-            elif _SEGMENTS.search(name):
-                drawn[name] = np.zeros_like(array)
-            drawn[name] = np.asarray(drawn[name], array.dtype)
-    return drawn
 
 
 def _random_feeds(feeds: Feeds, own: set[str], seed: int, wide: bool) -> Feeds:
@@ -140,7 +123,7 @@ def _random_array(
         return random.random(like.shape) < 0.5 if like.size > 1 else like ^ (wide and seed == 2)
     if like.dtype.kind not in "iu" or "length" in name.lower():
         return like
-    few = not wide or _SEGMENTS.search(name)
+    few = not wide or SEGMENTS.search(name)
     return random.integers(0, 256 if like.itemsize == 1 else 2 if few else 50, like.shape)
 
 
@@ -161,7 +144,7 @@ _RESIZES: Sequence[Sequence[tuple[int, Resize]]] = (
 def _resize_feeds(
     graph: onnx.GraphProto, binding: ports.Binding, own: set[str], more: int, resize: Resize
 ) -> Feeds:
-    declared = ports.declared_ports(graph)
+    declared = [port for port in ports.declared_ports(graph) if not port.entries]
     cached = any(ports.CACHE_INPUT.match(port.name) for port in declared)
     symbols: dict[tuple[str, int], int] = {}
     specs = []

@@ -9,6 +9,7 @@ from layerscope._analysis.changes import Side, build_comparison
 from layerscope._analysis.model import analyse
 from layerscope._analysis.outputs.comparison import unchecked_accuracy
 from layerscope._analysis.ratio import ratio_warnings
+from layerscope._base import units
 from layerscope._base.errors import LayerscopeError
 from layerscope._optimizer import messages
 from layerscope._optimizer.accuracy import AccuracyMeter
@@ -149,7 +150,13 @@ def _check_result(
         check = unchecked_accuracy(subject, max_abs, relative)
         if relative is None:
             check = replace(check, message="the outputs have other shapes. Give --data")
-        yield replace(check, passed=not winner.exceeds_error_limit)
+        elif winner.exceeds_error_limit:
+            message = (
+                f"the outputs differ by {units.percent(relative)}, which is too much for "
+                f"{winner.precision}. Give --data to let the accuracy decide"
+            )
+            check = replace(check, passed=False, conclusive=True, message=message)
+        yield check
     if meter:
         check = replace(
             meter.check(winner, subject), max_abs_error=max_abs, relative_error=relative

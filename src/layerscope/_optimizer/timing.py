@@ -27,6 +27,8 @@ CLOSE = 1.03
 """Times that differ by less than this factor are taken as equal."""
 _CONFIRMING_PASSES = 2
 """A clear winner is timed this often, in case it was only lucky."""
+_PASS_SECONDS = 0.25
+"""Longer passes gain little, as two processes differ by more than the runs within one."""
 _MEMORY_NOISE = 1.02
 
 
@@ -36,7 +38,8 @@ class Timer:
     ) -> None:
         self.target, self._store, self._max_passes = target, store, max_passes
         runs = schedule.runs and ceil(schedule.runs / max_passes)
-        self.schedule = replace(schedule, runs=runs, seconds=schedule.seconds / max_passes)
+        seconds = min(schedule.seconds / max_passes, _PASS_SECONDS)
+        self.schedule = replace(schedule, runs=runs, seconds=seconds)
         self._passes: list[dict[Hashable, Run]] = []
         self._jobs: dict[Path, Job] = {}
         self._latest: dict[Path, Measurement] = {}

@@ -8,6 +8,7 @@ from layerscope._base import progress, units
 from layerscope._base.errors import RunError
 from layerscope._onnx.quantization.blocks import Rounded
 from layerscope._optimizer.accuracy import AccuracyMeter
+from layerscope._optimizer.accuracy_limit import AccuracyLimit
 from layerscope._optimizer.candidates import CandidateFile, CandidateStore
 from layerscope._optimizer.int4 import tasks
 from layerscope._optimizer.int8.layers import find_paths, match_layers
@@ -20,15 +21,9 @@ from layerscope._request import Dataset, Feeds
 
 _ROUNDING_SAMPLES, _ROUNDING_BYTES = 64, 150 * 10**6
 _RANKING_SAMPLES, _RANKING_TOKENS = 8, 96
-_MAX_BISECTIONS = 4
-_MAX_HELD_OUT_TRIES = 3
 _RUNTIME_SPECIFIC = (
     "The 4-bit weights need ONNX Runtime's MatMulNBits operator, which is not standard ONNX. "
     "Other runtimes may refuse the file."
-)
-_DROPPED = (
-    "A smaller mix failed on the held-out samples and was dropped, so their accuracy may be "
-    "slightly too high."
 )
 
 
@@ -82,7 +77,7 @@ class _Search:
         self._errors: dict[str, float] = {}
         self._rounded: Rounded = {}
         self.mixes: dict[CandidateFile, _Mix] = {}
-        self.notes: list[str] = []
+        self.notes: tuple[str, ...] = ()
 
     def round_weights(self, dataset: Dataset) -> None:
         size = sum(array.nbytes for array in next(iter(dataset)).feeds.values())
@@ -103,41 +98,27 @@ class _Search:
 
     def choose(self, meter: AccuracyMeter) -> CandidateFile | None:
         """Return the smallest mix that is within the limit, on the search's samples and others."""
-        tries = zip(range(_MAX_HELD_OUT_TRIES), self._within_limit(meter), strict=False)
-        for _, candidate in tries:
-            if (check := meter.check(candidate, candidate.name)).passed:
-                return candidate
-            candidate.refuse(f"on the held-out samples, {check.message}")
-            self.notes = [_DROPPED]
-        return None
+        limit = AccuracyLimit(meter, self._store.deadline)
+        winner = limit.confirm(self._within_limit(limit))
+        self.notes = limit.notes
+        return winner
 
-    def _within_limit(self, meter: AccuracyMeter) -> Iterator[CandidateFile]:
+    def _within_limit(self, limit: AccuracyLimit) -> Iterator[CandidateFile]:
         """Yield mixes that hold on the search's samples, each more careful than the last."""
         if (smallest := self.make(_Mix())) is None:
             return
-        if self._holds(smallest, meter):
+        if limit.holds(smallest):
             yield smallest
         layers = frozenset(self._sizes) - self._kept
         widest = self.make(_Mix(layers))
-        is_enough = widest is not None and self._holds(widest, meter)
-        order = self._order_by_harm(meter.search_part) if self._has_time() else []
+        is_enough = widest is not None and limit.holds(widest)
+        has_time = self._store.deadline.allows_step()
+        order = self._order_by_harm(limit.meter.search_part) if has_time else []
         if is_enough and widest:
-            yield from self._bisect([_Mix(worst) for worst in order[:-1]], meter)
+            yield from self._bisect([_Mix(worst) for worst in order[:-1]], limit)
             yield widest
         else:
-            yield from self._bisect([_Mix(layers - worst, worst) for worst in order[:-1]], meter)
-
-    def _has_time(self) -> bool:
-        return self._store.deadline.allows_step()
-
-    def _holds(self, candidate: CandidateFile, meter: AccuracyMeter) -> bool:
-        """Picking among mixes favours a lucky one, so each must hold by a standard error."""
-        drop = meter.search_drop(candidate)
-        if drop.value + drop.standard_error <= meter.max_drop + 1e-12:
-            return True
-        how = "large" if drop.value > meter.max_drop else "close to the limit"
-        candidate.refuse(f"its drop of {100 * drop.value:.2g} points in the search is too {how}")
-        return False
+            yield from self._bisect([_Mix(layers - worst, worst) for worst in order[:-1]], limit)
 
     def _order_by_harm(self, part: Dataset) -> list[frozenset[str]]:
         """Return ever larger sets of layers. Each removes the most error for the bytes it adds."""
@@ -151,20 +132,11 @@ class _Search:
         groups = filter(None, (frozenset(names) - self._kept for names in order))
         return list(accumulate(groups, lambda worst, more: worst | more))
 
-    def _bisect(self, ladder: Sequence[_Mix], meter: AccuracyMeter) -> list[CandidateFile]:
-        """Return the mixes that held, the smallest first. Each try halves the bytes in doubt."""
-        sizes = [sum(self._sizes[name] for name in mix.floats or mix.wide) for mix in ladder]
-        low, high, found = 0, len(ladder), list[CandidateFile]()
-        for _ in range(_MAX_BISECTIONS):
-            if low == high or not self._has_time():
-                break
-            middle = ((sizes[low - 1] if low else 0) + sizes[high - 1]) / 2
-            index = min(range(low, high), key=lambda index: abs(sizes[index] - middle))
-            if (made := self.make(ladder[index])) and self._holds(made, meter):
-                high, found = index, [made, *found]
-            else:
-                low = index + 1
-        return found
+    def _bisect(self, ladder: Sequence[_Mix], limit: AccuracyLimit) -> list[CandidateFile]:
+        """Return the mixes that held, the smallest first. The `ladder` starts with the smallest."""
+        mixes, total = ladder[::-1], sum(self._sizes.values())
+        saved = [total - sum(self._sizes[name] for name in m.floats or m.wide) for m in mixes]
+        return limit.bisect(saved, lambda index: self.make(mixes[index]))
 
     def describe_layers(self, winner: CandidateFile) -> tuple[LayerPrecision, ...]:
         wide, floats = self.mixes[winner]

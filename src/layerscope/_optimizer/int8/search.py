@@ -72,9 +72,10 @@ class _Search:
         step = Quantize(samples=samples, keep_float=frozenset(self._maker.kept))
         whole = self._store.derive(self._maker.prepared, [step])
         entrants = [whole] if whole and whole.passed else []
-        if not (self._forced and entrants):
+        if not self._forced or all(candidate.exceeds_error_limit for candidate in entrants):
             self._make_plans(self._calibration)
         entrants += self._plans
+        entrants = [c for c in entrants if not c.exceeds_error_limit] or entrants
         self._timer.race(entrants if self._forced else [self._base, *entrants], self._base)
         if not self._forced:
             entrants = [c for c in entrants if self._timer.run(c) and not self._loses(c)]
