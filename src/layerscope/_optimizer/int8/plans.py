@@ -24,6 +24,11 @@ _EDGE_FACTORS = (2.5, 1.0, 0.4)
 
 Of two plans that save about the same, the earlier is kept. It has fewer layers, and so less error.
 """
+_HEAVY_MACS, _HEAVY_FAN_IN = 3_000_000, 96
+"""A layer with this much work, in all and for each output, usually gains more than its edges cost.
+
+A noisy profile can hide that, so the heavy layers are always one of the plans.
+"""
 MIN_SAVING = 0.02
 """The share of the latency below which a saving is not worth another candidate."""
 
@@ -104,6 +109,8 @@ class PlanMaker:
             gaps = (abs(savings.net(layers) - savings.net(other)) for other in choices)
             if min(gaps) > MIN_SAVING * self.latency:
                 choices.append(layers)
+        wide = (op.name for op in self.layers if op.fan_in >= _HEAVY_FAN_IN)
+        choices.append(frozenset(name for name in wide if self.macs.get(name, 0) > _HEAVY_MACS))
         return {made: layers for layers in choices if (made := self.make(layers))}
 
     def predict_saving(self, layers: Collection[str]) -> float:
