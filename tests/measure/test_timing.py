@@ -139,3 +139,15 @@ def test_waiting_for_a_core_counts_where_it_moves_the_median(times_us, waited_us
 def test_an_image_s_channels_are_not_taken_for_a_batch(shape, batch):
     loaded = Loaded("m", "onnx", Source(None))
     assert plan_run(Job(RUNTIME, loaded, Target(""), feeds={"x": np.zeros(shape)})).batch == batch
+
+
+@pytest.mark.parametrize(
+    ("spin_s", "least_s", "most_s"), [(0, 0, 0.02), (0.06, 0.06, 0.1), (9, 0.3, 0.32)]
+)
+def test_a_turn_ends_when_the_threads_have_stopped_spinning(spin_s, least_s, most_s, monkeypatch):
+    slept = []
+    monkeypatch.setattr(timing, "sleep", slept.append)
+    monkeypatch.setattr(timing, "perf_counter", lambda: sum(slept))
+    monkeypatch.setattr(timing, "process_time", lambda: min(sum(slept), spin_s))
+    timing.wait_until_idle()
+    assert least_s <= sum(slept) <= most_s

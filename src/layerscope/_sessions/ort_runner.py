@@ -1,6 +1,7 @@
 """Drives ort_runner.c, which runs ONNX Runtime on a device that has no Python."""
 
 import json
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
@@ -20,6 +21,8 @@ from layerscope._worker.nesting import name_tensors
 from layerscope._worker.timing import MAX_WARMUP_US, STEADY, WINDOW_US, count_settling_runs
 
 _PROTOCOL = 2
+_SPIN_S = 0.1
+"""The threads of ONNX Runtime spin for some time after a run, which would slow the next model."""
 
 
 class OrtRunnerSession(DeviceSession):
@@ -62,7 +65,10 @@ class OrtRunnerSession(DeviceSession):
 
     def sample(self, count: int, settle: bool) -> Sequence[float]:
         untimed = count_settling_runs(self._typical_us) if settle else 0
-        return list(self.call("sample", untimed + count))[untimed:]
+        times = list(self.call("sample", untimed + count))[untimed:]
+        if settle and self._threads != 1:
+            time.sleep(_SPIN_S)
+        return times
 
     def _send_infer(self, feeds: Feeds | None) -> None:
         if not self._is_current:

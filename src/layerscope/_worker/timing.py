@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from statistics import median
-from time import perf_counter_ns
+from time import perf_counter, perf_counter_ns, process_time, sleep
 from typing import Callable
 
 Clock = Callable[[], int]
@@ -16,6 +16,8 @@ WINDOW_US = 50_000
 MAX_WINDOW_RUNS = 2000
 MAX_WARMUP_US = 3_000_000
 SETTLE_US = 20_000
+IDLE_WINDOW_S = 0.016  # a system may count the time of a running thread only at each tick
+MAX_SPIN_S = 0.3
 
 
 def _do_nothing() -> None:
@@ -44,6 +46,19 @@ def sample(
 def count_settling_runs(typical_us: float) -> int:
     """Return how many untimed runs refill the caches after another model has used them."""
     return (int(SETTLE_US / max(typical_us, 20)) or 1) if typical_us < 5 * SETTLE_US else 0
+
+
+def wait_until_idle() -> None:
+    """Wait until this process uses no core, or for `MAX_SPIN_S`.
+
+    A runtime's threads spin for 50 to 200 ms after a run, and would take cores from the next model.
+    """
+    end = perf_counter() + MAX_SPIN_S
+    while perf_counter() < end:
+        used = process_time()
+        sleep(IDLE_WINDOW_S)
+        if process_time() - used < IDLE_WINDOW_S / 4:
+            return
 
 
 def is_crowded(times_us: list[float], waited_us: float) -> bool:

@@ -40,6 +40,7 @@ class Worker:
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
         if request["cores"]:
             host.pin_to_cores(request["cores"])
+        self._is_parallel = request["threads"] != 1
         self._feeds = _read_feeds(request["feeds"], request["payload"])
         module = importlib.import_module(request["adapter"], f"{__package__}.adapters")
         start = perf_counter_ns()
@@ -75,7 +76,7 @@ class Worker:
         return self._typical_us
 
     def sample(self, count: int, settle: bool) -> list[float]:
-        """Time runs. With `settle`, untimed runs first refill the caches."""
+        """Time runs. With `settle`, first refill the caches, and afterwards free the cores."""
         self._restore_input()
         if settle:
             self._time_runs(timing.count_settling_runs(self._typical_us))
@@ -84,6 +85,8 @@ class Worker:
         self._waited_us += host.waited_us() - before
         self._times_us += times
         getattr(self._adapter, "after_timed_runs", lambda count: None)(count)
+        if settle and self._is_parallel:
+            timing.wait_until_idle()
         return times
 
     def _time_runs(self, count: int) -> list[float]:
