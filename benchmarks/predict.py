@@ -23,6 +23,7 @@ from layerscope._measure.characterization.to_onnx import build_onnx
 
 EXPORTS = Path.home() / ".cache" / "layerscope-benchmarks" / "timm"
 TARGETS = ("onnxruntime:1", "onnxruntime:2", "ncnn:1")
+TRIES = 3
 NETWORKS = """
     resnet18 resnet50 resnext50_32x4d mobilenetv2_100 mobilenetv3_large_100 efficientnet_b0
     tf_efficientnetv2_b0 regnety_008 mnasnet_100 convnext_nano selecsls42b cspdarknet53 hgnetv2_b0
@@ -37,6 +38,18 @@ def exported(name: str) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         layerscope.export(f"timm:{name}", runtime="onnxruntime", output=path)
     return path
+
+
+def characterize(profile: Path, runtime: str, threads: int) -> None:
+    """Go on from where a busy machine stopped the command, as a user would."""
+    for tries_left in reversed(range(TRIES)):
+        try:
+            layerscope.characterize(profile, runtime=runtime, threads=threads)
+            return
+        except layerscope.LayerscopeError as error:
+            if not tries_left:
+                raise
+            print(f"  {error}", flush=True)
 
 
 def measure(profile: Path, runtime: str, threads: int) -> dict[str, float]:
@@ -112,7 +125,7 @@ def main() -> None:
         runtime, threads = target.split(":")
         with tempfile.TemporaryDirectory() as folder:
             profile, start = Path(folder, "profile.json"), time.monotonic()
-            layerscope.characterize(profile, runtime=runtime, threads=int(threads))
+            characterize(profile, runtime, int(threads))
             errors = json.loads(profile.read_bytes())["errors"]
             print(
                 f"{target}: {errors['networks']} networks in {time.monotonic() - start:.0f} s, "
