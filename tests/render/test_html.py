@@ -300,3 +300,11 @@ def test_a_released_report_opens_without_the_graph(opened):
 def test_a_notebook_shows_the_page_in_a_frame(opened, profiled):
     with opened(f'<link rel="icon" href="data:,">{profiled._repr_html_()}') as page:
         expect(page.frame_locator("iframe").locator("#layers")).to_contain_text("stage1")
+
+
+def test_a_table_takes_a_row_of_its_own_before_it_is_cut(opened):
+    with opened(reports.optimised(), width=1100) as page:
+        cell = page.locator(".grid > section:not(.wide) td").last
+        cell.evaluate("cell => cell.textContent = '0'.repeat(50)")
+        hidden = "cards => cards.map(card => card.scrollWidth - card.clientWidth)"
+        assert set(page.locator(".grid > section:not(.wide) .scroll").evaluate_all(hidden)) == {0}

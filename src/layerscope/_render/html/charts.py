@@ -222,4 +222,7 @@ def _named_runs(report: ReportData) -> list[tuple[Run, str]]:
         return [(run, sides[index]) for index, run in enumerate(report.runs) if index in sides]
     if report.comparison and len(report.runs) == 2:
         return list(zip(report.runs, ("before", "after"), strict=True))
-    return list(zip(report.runs, short_titles(report.runs), strict=True))
+    return [
+        (run, f"{title}, prompt {run.generation.prompt_tokens:,}" if run.generation else title)
+        for run, title in zip(report.runs, short_titles(report.runs), strict=True)
+    ]
