@@ -12,7 +12,7 @@ test: .venv/installed
 	$(BIN)/pytest -m "not rig" -n auto --maxprocesses 4 --dist loadfile
 	PYTHON=$(BIN)/python tests/rig-tests
 
-# Needs Wine and micromamba.
+# Needs Wine, the MinGW linker and micromamba.
 test-windows:
 	PYTHON=$(PYTHON) tests/wine-tests
 
