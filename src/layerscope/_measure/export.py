@@ -21,11 +21,7 @@ from layerscope._base.files import (
 )
 from layerscope._measure.accuracy_checks import judge_export, plan_accuracy
 from layerscope._measure.layer_errors import add_layer_errors, check_inspectable
-from layerscope._measure.output_checks import (
-    check_outputs,
-    reference_outputs,
-    run_on_tokens,
-)
+from layerscope._measure.output_checks import check_outputs, pair_outputs
 from layerscope._readers.formats import FORMATS
 from layerscope._records import ReportData, Run
 from layerscope._request import Dataset, Loaded, Outputs, Schedule, Source, Target
@@ -72,8 +68,7 @@ def export_model(
         except RunError as error:
             raise RunError(f"{path} was not written. {error}") from error
         subject = f"{path.name} on {target.runtime}"
-        on_tokens = run_on_tokens(job, written.job, folder)
-        expected, actual = on_tokens or (reference_outputs(job.loaded, folder), written.outputs)
+        expected, actual = pair_outputs(job, written.job, written.outputs, folder)
         precision = "float16" if target.fp16 else written.precision
         checks, doubts = check_outputs(subject, job.loaded, expected, actual, precision, folder)
         run = Run(path.name, target.runtime, target.device, precision=precision)

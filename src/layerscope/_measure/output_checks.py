@@ -76,7 +76,12 @@ def reference_outputs(loaded: Loaded, folder: Path) -> Outputs:
         return session.infer()
 
 
-def run_on_tokens(job: Job, result: Job, folder: Path) -> tuple[Outputs, Outputs] | None:
+def pair_outputs(job: Job, result: Job, actual: Outputs, folder: Path) -> tuple[Outputs, Outputs]:
+    """Return the source's outputs and the `result`'s. `actual` are its own on the timed input."""
+    return _run_on_tokens(job, result, folder) or (reference_outputs(job.loaded, folder), actual)
+
+
+def _run_on_tokens(job: Job, result: Job, folder: Path) -> tuple[Outputs, Outputs] | None:
     """Run a source and its int8 `result` on ordinary tokens, in place of generated padding.
 
     Return None if the model takes no tokens, or if the user gave values or samples.
@@ -106,8 +111,7 @@ def check_conversion(
         if not actual:
             actual, precision = _run_locally(job), job.precision
             run = replace(run, notes=(*run.notes, _CHECKED_HERE))
-        on_tokens = run_on_tokens(job, job, folder)
-        expected, actual = on_tokens or (reference_outputs(job.loaded, folder), actual)
+        expected, actual = pair_outputs(job, job, actual, folder)
     except LayerscopeError as error:
         return replace(run, warnings=(*run.warnings, f"{_UNCHECKED}{error}")), ()
     title = run_title(run)
