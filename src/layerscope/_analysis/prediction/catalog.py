@@ -36,8 +36,10 @@ def find_profile(chip: PathLike | None) -> Profile | None:
 
 
 def _is_profile_file(text: str) -> bool:
+    if text.lower().endswith(".json"):
+        return True
     path = os.path.expanduser(text)
-    if text.lower().endswith(".json") or not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return text.lower().endswith(".json")
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
     with open(path, "rb") as file:
         return file.read(64).lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"{")
